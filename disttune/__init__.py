@@ -1,0 +1,1 @@
+"""Tune GPU and CPU kernels with every rank of a job."""

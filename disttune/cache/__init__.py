@@ -1,0 +1,1 @@
+"""Keys, tactic encoding and the cache file. Nothing here imports torch."""
