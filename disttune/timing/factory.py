@@ -1,0 +1,17 @@
+"""Choosing the timer for a device."""
+
+import torch
+
+from disttune.timing.base import Timer
+from disttune.timing.events import EventTimer
+from disttune.timing.host import HostTimer
+
+
+def make_timer(device: torch.device, *, cold_l2: bool, graph: bool, lockstep: bool = False) -> Timer:
+    """Return an event timer for a CUDA device, and else the host timer, which ignores `cold_l2` and `graph`.
+
+    `lockstep` is for launches that communicate, which every rank must run equally often.
+    """
+    if device.type == "cuda":
+        return EventTimer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep)
+    return HostTimer(lockstep=lockstep)

@@ -1,0 +1,54 @@
+"""The host clock as a timer."""
+
+from collections.abc import Sequence
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from disttune.timing.base import Before, Launch, Timer, gc_paused, raise_if_lost
+
+# Below this, one launch is mostly clock jitter and cold caches, so a sample is the mean of a loop.
+SHORT_NS = 100_000
+LOOP_NS = 200_000
+MAX_LOOP = 200
+
+
+class HostTimer(Timer):
+    """Wall time of a launch, including the CUDA work that it queued, if any."""
+
+    def first_launch(self, launch: Launch, before: Before | None = None) -> Exception | None:
+        result = self._measure(launch, before, may_loop=False)
+        return result if isinstance(result, Exception) else None
+
+    def sample(self, batch: Sequence[Launch], before: Before | None = None) -> list[float | Exception]:
+        may_loop = before is None and not self.lockstep
+        with gc_paused():
+            return [self._measure(launch, before, may_loop=may_loop) for launch in batch]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "host", "cold_l2": False}
+
+    def _measure(self, launch: Launch, before: Before | None, *, may_loop: bool) -> float | Exception:
+        if before is not None:
+            before()
+        raise_if_lost(None, ())  # also drains earlier CUDA work, which isn't this launch's to pay for
+        try:
+            count = 1
+            elapsed_ns = _run(launch, count)
+            if may_loop and elapsed_ns < SHORT_NS:
+                count = min(LOOP_NS // max(elapsed_ns, 1), MAX_LOOP)
+                elapsed_ns = _run(launch, count)
+        except Exception as error:
+            raise_if_lost(None, [launch], wait=not self.lockstep)
+            return self._failure(error)
+        return elapsed_ns / count / 1e3
+
+
+def _run(launch: Launch, count: int) -> int:
+    start = perf_counter_ns()
+    for _ in range(count):
+        launch()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return perf_counter_ns() - start
