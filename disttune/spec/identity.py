@@ -1,0 +1,115 @@
+"""Text for runners and key values that is the same in every process: no address, and no hash seed."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import re
+import types
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from disttune.spec.runner import TunableRunner, attributes_of
+
+_MAX_DEPTH = 8
+_MAX_LENGTH = 160
+_ADDRESS = re.compile(r"( at )?0x[0-9a-fA-F]{6,}")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
+
+# By id, because runners may be unhashable, frozen, or equal to each other.
+_identities: dict[int, tuple[str, weakref.ref[TunableRunner]]] = {}
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+def identity_of(runner: TunableRunner) -> str:
+    known = _identities.get(id(runner))
+    if known is not None:
+        return known[0]
+    if not isinstance(runner, TunableRunner):
+        raise TypeError(f"runners must be TunableRunner instances, not {runner!r}")
+    identity = f"{type(runner).__qualname__}({shorten(_arguments_text(runner.unique_id()))})"
+    _identities[id(runner)] = identity, weakref.ref(runner, functools.partial(_identities.pop, id(runner)))
+    return identity
+
+
+def identities_of(runners: Sequence[TunableRunner]) -> tuple[str, ...]:
+    """One identity a runner, all different. Namesakes are told apart by module, then by order."""
+    names = [identity_of(runner) for runner in runners]
+    if len(set(names)) < len(names):
+        names = [
+            f"{type(runner).__module__}.{name}" if names.count(name) > 1 else name
+            for runner, name in zip(runners, names, strict=True)
+        ]
+        names = [f"{name}#{n + 1}" if (n := names[:i].count(name)) else name for i, name in enumerate(names)]
+    return tuple(names)
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= _MAX_LENGTH else f"{text[: _MAX_LENGTH - 20]}… #{digest(text)}"
+
+
+def stable_text(value: Any, parents: tuple[int, ...] = ()) -> str:
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__qualname__}.{value.name or value.value}"
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | complex | str | bytes | torch.dtype):
+        return repr(value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, torch.device):
+        return value.type  # the index differs between ranks that do the same work
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
+        return str(getattr(value, "__qualname__", value.__name__))
+    if id(value) in parents or len(parents) >= _MAX_DEPTH:
+        return type(value).__qualname__
+    return _compound_text(value, (*parents, id(value)))
+
+
+def _compound_text(value: Any, parents: tuple[int, ...]) -> str:
+    def text(item: Any) -> str:
+        return stable_text(item, parents)
+
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(text, value))})"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(text, value)))}}}"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{text(k)}: {text(v)}' for k, v in value.items()))}}}"
+    if isinstance(value, functools.partial):
+        return f"partial{text((value.func, value.args, value.keywords))}"
+    if isinstance(value, types.FunctionType | types.MethodType):
+        return value.__qualname__
+    if isinstance(value, TunableRunner):
+        return f"{type(value).__qualname__}({_arguments_text(value.unique_id(), parents)})"
+    kind = type(value)
+    if kind.__module__.partition(".")[0] in ("triton", "logging", "threading", "disttune", "mpi4py", "ctypes"):
+        # Handles and compiled kernels fill with run-time state. Only a kernel's name says what it is.
+        return str(getattr(value, "__name__", kind.__qualname__))
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value) if field.compare}
+    else:
+        try:
+            fields = attributes_of(value)
+        except TypeError:  # state that lives in C
+            fields = {}
+    if not fields:
+        return _ADDRESS.sub("", repr(value)) if kind.__repr__ is not object.__repr__ else kind.__qualname__
+    hidden = _MODULE_INTERNALS if isinstance(value, torch.nn.Module) else ()
+    shown = {name: item for name, item in fields.items() if not name.endswith("_cache") and name not in hidden}
+    return f"{kind.__qualname__}({_arguments_text(shown, parents)})"
+
+
+def _arguments_text(value: Any, parents: tuple[int, ...] = ()) -> str:
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return ", ".join(f"{name}={stable_text(value[name], parents)}" for name in sorted(value))
+    if isinstance(value, tuple):
+        return ", ".join(stable_text(item, parents) for item in value)
+    return stable_text(value, parents)

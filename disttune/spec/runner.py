@@ -1,0 +1,64 @@
+"""The base class of an op's implementations."""
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from disttune.spec.profile import OptimizationProfile
+
+FALLBACK = -1
+
+
+class TunableRunner(ABC):
+    """A family of implementations of one op. A tactic picks one of them."""
+
+    version: Any = None
+    """Change it to invalidate this runner's cache entries."""
+
+    @abstractmethod
+    def get_valid_tactics(self, inputs: list[Any], profile: OptimizationProfile, **kwargs: Any) -> list[Any]:
+        """The candidates for one bucket. Only called while tuning."""
+
+    @abstractmethod
+    def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Any:
+        """Run the op. Tactic -1 is the fallback, which a cache miss returns."""
+
+    def __call__(self, inputs: list[Any], **kwargs: Any) -> Any:
+        return self.forward(inputs, **kwargs)
+
+    def unique_id(self) -> Any:
+        """What tells this instance from others of its class. Read once, so later changes don't move its entries."""
+        return {name: value for name, value in attributes_of(self).items() if not name.endswith("_cache")}
+
+    def get_cache_key_extras(self, inputs: list[Any]) -> Any:
+        """Anything else about a call that should get its own entry."""
+        return ()
+
+    def is_valid(self, tactic: Any, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        """Whether a bucket's pick can run these exact shapes. If not, the call gets the fallback."""
+        return True
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's instance attributes, slots included."""
+    state = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts if part for name, item in part.items()}
+
+
+def wants_preparation(runner: TunableRunner) -> bool:
+    return "do_preparation" in _keywords(type(runner).forward)[0]
+
+
+def listing_kwargs(runner: TunableRunner, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call's kwargs that the runner's `get_valid_tactics` accepts."""
+    names, accepts_any = _keywords(type(runner).get_valid_tactics)
+    return kwargs if accepts_any else {name: value for name, value in kwargs.items() if name in names[3:]}
+
+
+@functools.lru_cache(maxsize=256)
+def _keywords(method: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
+    parameters = inspect.signature(method).parameters
+    return tuple(parameters), any(p.kind is p.VAR_KEYWORD for p in parameters.values())
