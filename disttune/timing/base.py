@@ -73,6 +73,10 @@ class Timer(ABC):
         return error
 
 
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def raise_if_lost(device: torch.device | None, suspects: Iterable[Launch], *, wait: bool = True) -> None:
     """Tell a ruined context from a passing error, which a second call no longer reports.
 

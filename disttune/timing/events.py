@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from disttune.timing.base import Before, DeviceLostError, Launch, Timer, gc_paused, raise_if_lost
+from disttune.timing.base import Before, DeviceLostError, Launch, Timer, current_device, gc_paused, raise_if_lost
 from disttune.timing.flush import L2Flush
 from disttune.timing.gate import Gate, make_gate
 from disttune.timing.graphs import Graphs
@@ -34,7 +34,7 @@ class EventTimer(Timer):
         flush_bytes: int | None = None,
     ) -> None:
         super().__init__(lockstep=lockstep)
-        self._device = device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+        self._device = current_device() if device.index is None else device
         self._cold_l2 = cold_l2
         self._flush_bytes = flush_bytes
         self._graphs = Graphs(self._device) if graph else None

@@ -4,6 +4,8 @@ import torch
 
 from disttune.timing.kernels import load_kernels
 
+BENCH_FLUSH_BYTES = 256 << 20
+
 
 class L2Flush:
     """Reads a buffer, by default of twice the size of L2. Dropping the object frees the buffer."""

@@ -2,7 +2,7 @@
 
 import logging
 
-_logger = logging.getLogger("disttune")
+logger = logging.getLogger("disttune")
 _said: set[str] = set()
 
 
@@ -10,7 +10,7 @@ def warn_once(template: str, *args: object) -> None:
     """Log a warning, unless one with the same template has been logged."""
     if template not in _said:
         _said.add(template)
-        _logger.warning(template, *args)
+        logger.warning(template, *args)
 
 
 def brief(error: BaseException) -> str:
