@@ -1,0 +1,27 @@
+"""Ranks: finding them, and exchanging data with a deadline on every wait."""
+
+from disttune.comm.bootstrap import connect
+from disttune.comm.channel import Channel
+from disttune.comm.communicator import Communicator
+from disttune.comm.errors import DistributedError, name_ranks
+from disttune.comm.mapping import Mapping
+from disttune.comm.meeting import Apart, Meeting, Together
+from disttune.comm.mpi import MPIDist
+from disttune.comm.post import Address, Post
+from disttune.comm.torch_dist import TorchDist
+
+__all__ = [
+    "Address",
+    "Apart",
+    "Channel",
+    "Communicator",
+    "DistributedError",
+    "MPIDist",
+    "Mapping",
+    "Meeting",
+    "Post",
+    "Together",
+    "TorchDist",
+    "connect",
+    "name_ranks",
+]

@@ -1,0 +1,102 @@
+"""From a launcher's environment to a communicator."""
+
+import os
+import socket
+import sys
+
+from disttune.comm.communicator import Communicator, check_seconds
+from disttune.comm.errors import DistributedError
+from disttune.comm.launcher import LOOPBACK, Launch, detect_launch, free_port, store_address
+from disttune.comm.mapping import Mapping, check_count
+from disttune.comm.mpi import MPIDist, load_mpi
+from disttune.comm.torch_dist import TorchDist, meet_at_store
+
+BACKENDS = ("mpi", "gloo", "nccl")
+
+
+def connect(
+    backend: str | None, tp_size: int | None, pp_size: int, timeout_s: float, grace_s: float | None
+) -> Communicator:
+    """Join the other ranks, and bind this one's GPU."""
+    import torch
+
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(BACKENDS)}")
+    if backend == "nccl" and not torch.cuda.is_available():
+        raise DistributedError("the nccl back end needs a CUDA device: use gloo or mpi on the CPU")
+    check_count(pp_size, "pp_size")
+    check_seconds(timeout_s, "timeout_s")
+
+    def mapping(rank: int, size: int) -> Mapping:
+        return Mapping(size, rank, max(size // pp_size, 1) if tp_size is None else tp_size, pp_size)
+
+    launch, dist = detect_launch(), torch.distributed
+    comm: Communicator
+    if backend != "mpi" and dist.is_available() and dist.is_initialized():
+        comm = TorchDist(mapping(dist.get_rank(), dist.get_world_size()), timeout_s=timeout_s, grace_s=grace_s)
+    elif backend == "mpi" or (backend is None and _runs_under_mpi(launch)):
+        comm = MPIDist(mapping(*_mpi_rank_and_size(launch)), timeout_s=timeout_s, grace_s=grace_s)
+    elif launch.world_size == 1:
+        comm = Communicator(None, mapping(0, 1), timeout_s, grace_s)
+    else:
+        groups = mapping(launch.rank, launch.world_size)
+        comm = meet_at_store(*_find_store(launch, timeout_s), groups, timeout_s, grace_s)
+    # A program that has chosen another device knows better.
+    if torch.cuda.is_available() and not (torch.cuda.is_initialized() and torch.cuda.current_device() != 0):
+        local_rank = launch.local_rank if launch.world_size > 1 else None
+        torch.cuda.set_device((_local_rank(comm) if local_rank is None else local_rank) % torch.cuda.device_count())
+    return comm
+
+
+def torchrun_variables(comm: Communicator) -> dict[str, str]:
+    """What torchrun would have set for this rank. Collective."""
+    host, port = comm.broadcast(_offer_store(comm) if comm.rank == 0 else None)
+    values = {
+        "RANK": comm.rank,
+        "WORLD_SIZE": comm.world_size,
+        "LOCAL_RANK": _local_rank(comm),
+        "LOCAL_WORLD_SIZE": comm._hosts.count(comm._hosts[comm.rank]),
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _local_rank(comm: Communicator) -> int:
+    return comm._hosts[: comm.rank].count(comm._hosts[comm.rank])
+
+
+def _offer_store(comm: Communicator) -> tuple[str, int]:
+    host = LOOPBACK if len(set(comm._hosts)) == 1 else socket.gethostname()
+    return store_address(detect_launch()) or (os.environ.get("MASTER_ADDR") or host, free_port())
+
+
+def _find_store(launch: Launch, timeout_s: float) -> tuple[str, int]:
+    if address := store_address(launch):
+        return address
+    if not launch.is_mpi:
+        raise DistributedError(f"{launch.world_size} ranks have nowhere to meet: set MASTER_ADDR and MASTER_PORT")
+    rank, size = _mpi_rank_and_size(launch)
+    world = MPIDist(Mapping(size, rank), timeout_s=timeout_s)
+    host, port = world.broadcast(_offer_store(world) if rank == 0 else None)
+    return host, port
+
+
+def _runs_under_mpi(launch: Launch) -> bool:
+    if launch.is_mpi:
+        return launch.world_size > 1
+    # Under srun, a program that has started MPI itself can be joined through it.
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1
+
+
+def _mpi_rank_and_size(launch: Launch) -> tuple[int, int]:
+    mpi = load_mpi()
+    rank, size = mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size()
+    if size == 1 and launch.world_size > 1:
+        advice = "use the mpirun that belongs to that library" if launch.is_mpi else "use the gloo or nccl back end"
+        raise DistributedError(
+            f"{launch.launcher} started {launch.world_size} ranks, but the MPI library ({mpi.get_vendor()[0]}) "
+            f"sees only this one: {advice}"
+        )
+    return rank, size

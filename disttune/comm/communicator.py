@@ -1,0 +1,90 @@
+"""The public face of a set of ranks."""
+
+import math
+import pickle
+import socket
+import uuid
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from disttune.comm.channel import Channel
+from disttune.comm.mapping import Mapping
+from disttune.comm.post import Post
+from disttune.comm.transport import SoloTransport, Transport
+
+DEFAULT_TIMEOUT_S = 600.0
+DEFAULT_GRACE_S = 10.0
+
+_PROCESS = uuid.uuid4().hex
+
+
+def check_seconds(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+class Communicator:
+    """Collectives with deadlines, apart from the model's traffic. Get one from `init`, `MPIDist` or `TorchDist`."""
+
+    def __init__(
+        self,
+        transport: Transport | None = None,
+        mapping: Mapping | None = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        grace_s: float | None = None,
+        process: str = _PROCESS,
+    ) -> None:
+        self._post = Post(transport or SoloTransport(), check_seconds(timeout_s, "timeout_s"))
+        self._mapping = mapping or Mapping()
+        self._grace_s = min(DEFAULT_GRACE_S, timeout_s / 2) if grace_s is None else check_seconds(grace_s, "grace_s")
+        self._channel = Channel(self._post, range(self.world_size), ("collectives",))
+        self._contexts = 0  # how many the tuner has opened on it, which numbers the next one
+        # Knowing the processes lets an op's own group be found among the job's ranks, whatever its back end.
+        members = self._channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
+        self._processes: tuple[str, ...] = tuple(process for process, _ in members)
+        self._hosts: tuple[str, ...] = tuple(host for _, host in members)
+
+    @property
+    def rank(self) -> int:
+        return self._post.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._post.size
+
+    def barrier(self) -> None:
+        self._channel.exchange("in barrier()", None, lambda _: None)
+
+    def broadcast(self, obj: Any, root: int = 0) -> Any:
+        """The object that `root` passed."""
+        if not isinstance(root, int) or not 0 <= root < self.world_size:
+            raise ValueError(f"root must be a rank from 0 to {self.world_size - 1}, not {root!r}")
+        mine = cloudpickle.dumps(obj) if self.rank == root and self.world_size > 1 else None
+        data = self._channel.exchange(f"in broadcast(root={root})", mine, lambda items: items[root])
+        return obj if self.rank == root else pickle.loads(data)
+
+    def allgather(self, obj: Any) -> list[Any]:
+        """Every rank's object, in the order of the ranks."""
+        if self.world_size == 1:
+            return [obj]
+        return [pickle.loads(data) for data in self._channel.exchange("in allgather()", cloudpickle.dumps(obj), list)]
+
+    def allreduce_max(self, array: Any) -> np.ndarray:
+        """The element-wise maximum over the ranks, as a new NumPy array."""
+        values = np.array(array.detach().cpu().numpy() if hasattr(array, "detach") else array)
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"allreduce_max needs numbers, not {values.dtype}")
+        step = f"in allreduce_max() of shape {values.shape}"
+        return np.asarray(self._channel.exchange(step, values, lambda arrays: np.max(arrays, axis=0)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(rank={self.rank}, world_size={self.world_size})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
+        return self  # a model that holds one can be copied, and the copy talks to the same ranks
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a communicator belongs to its process, and can't be pickled")

@@ -1,0 +1,107 @@
+"""The MPI back end. mpi4py is imported on first use, because importing it starts MPI."""
+
+import atexit
+import contextlib
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+from disttune.comm.communicator import DEFAULT_TIMEOUT_S, Communicator, check_seconds
+from disttune.comm.errors import DistributedError
+from disttune.comm.mapping import Mapping, fit_mapping
+from disttune.comm.transport import Receipt, Transport
+from disttune.log import logger
+
+
+def load_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise DistributedError(
+            f"the MPI back end needs mpi4py and an MPI library ({str(error).splitlines()[0]}): install disttune's "
+            f"'mpi' extra, or its 'mpich' extra if the machine has no MPI"
+        ) from error
+    return MPI
+
+
+class MPIDist(Communicator):
+    """Ranks over a private duplicate of `comm`, by default `COMM_WORLD`. All of its members construct it together."""
+
+    def __init__(
+        self, mapping: Mapping, comm: Any = None, *, timeout_s: float = DEFAULT_TIMEOUT_S, grace_s: float | None = None
+    ) -> None:
+        mpi = load_mpi()
+        given = mpi.COMM_WORLD if comm is None else comm
+        if not isinstance(given, mpi.Intracomm) or not given:
+            raise TypeError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
+        mapping = fit_mapping(mapping, given.Get_rank(), given.Get_size(), whole_job=comm is None)
+        super().__init__(MPITransport(given, check_seconds(timeout_s, "timeout_s")), mapping, timeout_s, grace_s)
+
+
+class MPITransport(Transport):
+    """Only non-blocking calls: blocking ones spin, hold off signal handlers, and have no deadline."""
+
+    def __init__(self, comm: Any, timeout_s: float) -> None:
+        self._mpi = load_mpi()
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.allows_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        if not self.allows_threads and self.rank == 0:
+            logger.warning("MPI was started without MPI_THREAD_MULTIPLE, so a rank that is busy for longer than "
+                           "timeout_s can't be told from a dead one")  # fmt: skip
+        # Never freed: a later communicator could reuse its context, and receive its stale letters.
+        self._comm = _duplicate(comm, timeout_s)
+        self._sending: list[list[Any]] = []
+        self._receiving: dict[int, deque[tuple[Any, bytearray]]] = defaultdict(deque)
+        atexit.register(self._drain)
+
+    def send(self, peers: Sequence[int], data: bytes, *, last: bool = False) -> Receipt:
+        try:
+            requests = [self._comm.Isend([data, self._mpi.BYTE], peer) for peer in peers]
+        except self._mpi.Exception as error:
+            raise DistributedError(f"MPI failed on rank {self.rank}: {error}") from error
+        self._sending.append(requests)
+        self._reap_sends()
+        return lambda: not any(requests)  # a finished request is false
+
+    def poll(self) -> list[tuple[int, bytes]]:
+        if self._mpi.Is_finalized():
+            raise DistributedError("MPI was finalized while disttune was still using it")
+        try:
+            self._reap_sends()
+            status = self._mpi.Status()
+            while (message := self._comm.Improbe(status=status)) is not None:
+                buffer = bytearray(status.Get_count(self._mpi.BYTE))
+                self._receiving[status.Get_source()].append((message.Irecv([buffer, self._mpi.BYTE]), buffer))
+            arrived = []
+            for sender, queue in self._receiving.items():
+                while queue and queue[0][0].Test():
+                    arrived.append((sender, bytes(queue.popleft()[1])))
+            return arrived
+        except self._mpi.Exception as error:
+            raise DistributedError(f"MPI failed on rank {self.rank}: {error}") from error
+
+    def abort_job(self, status: int) -> None:
+        self._mpi.COMM_WORLD.Abort(status)
+
+    def _reap_sends(self) -> None:
+        self._sending = [requests for requests in self._sending if not self._mpi.Request.Testall(requests)]
+
+    def _drain(self) -> None:
+        # Some libraries complain in MPI_Finalize about letters that nobody read, such as late answers to pings.
+        with contextlib.suppress(DistributedError):
+            self.poll()
+            self.poll()
+
+
+def _duplicate(comm: Any, timeout_s: float) -> Any:
+    duplicate, request = comm.Idup()
+    deadline = time.monotonic() + timeout_s
+    while not request.Test():
+        if time.monotonic() > deadline:
+            raise DistributedError(
+                f"timed out on rank {comm.Get_rank()}: not all {comm.Get_size()} ranks called init() or MPIDist() "
+                f"within {timeout_s:g} s"
+            )
+        time.sleep(0.0005)
+    return duplicate

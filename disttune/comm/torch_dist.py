@@ -1,0 +1,74 @@
+"""The torch.distributed back end, for gloo and NCCL alike."""
+
+import datetime
+import os
+import socket
+from collections import Counter
+from typing import Any
+
+from disttune.comm.communicator import DEFAULT_TIMEOUT_S, Communicator
+from disttune.comm.errors import DistributedError
+from disttune.comm.launcher import LOOPBACK
+from disttune.comm.mapping import Mapping, fit_mapping
+from disttune.comm.store import StoreTransport
+from disttune.log import describe_error
+
+_made_for: Counter[tuple[int, ...]] = Counter()
+_keep_serving: list[Any] = []  # the server stops with its last handle, and the program may destroy its group
+
+
+class TorchDist(Communicator):
+    """The ranks of `group`, by default all. All of its members construct it together."""
+
+    def __init__(
+        self, mapping: Mapping, group: Any = None, *, timeout_s: float = DEFAULT_TIMEOUT_S, grace_s: float | None = None
+    ) -> None:
+        import torch.distributed as dist
+
+        if not dist.is_available() or not dist.is_initialized():
+            raise DistributedError("TorchDist needs torch.distributed: call init_process_group() first, or use init()")
+        given: Any = dist.group.WORLD if group is None else group
+        if not isinstance(given, dist.ProcessGroup):
+            raise TypeError(f"group must be a process group that this rank belongs to, not {group!r}")
+        mapping = fit_mapping(mapping, given.rank(), given.size(), whole_job=group is None)
+        members = tuple(dist.get_process_group_ranks(given))
+        transport = _private_transport(given.get_group_store(), members, mapping, dist.get_rank() == 0)
+        super().__init__(transport, mapping, timeout_s, grace_s)
+
+
+def meet_at_store(host: str, port: int, mapping: Mapping, timeout_s: float, grace_s: float | None) -> Communicator:
+    """Join through the job's store without making a process group, so that the program can still make its own."""
+    import torch.distributed as dist
+
+    hosts_store = mapping.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        # Left to itself the store listens on every interface.
+        listener = socket.create_server((LOOPBACK, port), backlog=1024) if hosts_store and host == LOOPBACK else None
+        store = dist.TCPStore(
+            host,
+            port,
+            is_master=hosts_store,
+            timeout=datetime.timedelta(seconds=timeout_s),
+            wait_for_workers=False,
+            multi_tenant=True,  # the program's own init_process_group() then shares it
+            master_listen_fd=listener and listener.detach(),
+        )
+    except (OSError, RuntimeError) as error:
+        raise DistributedError(
+            f"rank {mapping.rank} couldn't {'open the store' if hosts_store else 'reach rank 0'} at {host}:{port}: "
+            f"check MASTER_ADDR and MASTER_PORT ({describe_error(error, 160)})"
+        ) from error
+    transport = _private_transport(store, tuple(range(mapping.world_size)), mapping, hosts_store)
+    return Communicator(transport, mapping, timeout_s, grace_s)
+
+
+def _private_transport(store: Any, members: tuple[int, ...], mapping: Mapping, may_host_store: bool) -> StoreTransport:
+    import torch.distributed as dist
+
+    _made_for[members] += 1
+    # torchrun keeps its store when it restarts the workers.
+    prefix = f"disttune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{_made_for[members]}"
+    # A connection of its own, because the program may block the shared one in a wait.
+    own = dist.PrefixStore(prefix, store.clone())
+    _keep_serving.append(store)
+    return StoreTransport(own, mapping.rank, mapping.world_size, may_host_store=may_host_store)
