@@ -1,0 +1,124 @@
+"""The text of a cache file: writing it, parsing it, and salvaging a damaged one."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from disttune.cache import limits
+from disttune.cache.entry import Entry
+from disttune.cache.errors import CacheError
+from disttune.cache.records import decoder, parse_entry
+
+KIND = "disttune-cache"
+FORMAT_VERSION = 1
+HEADER = f'{{\n  "kind": "{KIND}",\n  "format_version": {FORMAT_VERSION},\n'.encode()
+
+_VERSION_AT_START = re.compile(rf'\s*\{{\s*"kind"\s*:\s*"{KIND}"\s*,\s*"format_version"\s*:\s*(\d{{1,9}})\s*,')
+_VERSION = re.compile(r'"format_version"\s*:\s*(\d{1,9})')
+_OBJECT_START = re.compile(r'\{\s*"')
+
+# JSON allows no NUL, even in a string, so an entry with undecodable bytes is dropped rather than misread.
+codecs.register_error("disttune.nul", lambda error: ("\0", error.end))
+
+
+class Contents(NamedTuple):
+    entries: list[Entry]
+    damage: str | None  # what is wrong with the file, if anything
+
+
+def render(entries: Iterable[list[str]]) -> bytes:
+    """The file for entries that are given as `entry_lines`."""
+    body = ",\n".join(["    {\n      " + ",\n      ".join(lines) + "\n    }" for lines in entries])
+    return b"".join([HEADER, b'  "entries": [\n', body.encode("ascii"), b"\n  ]\n}\n"])
+
+
+def parse(path: Path, data: bytes) -> Contents:
+    """The sound entries in `data`. Raises CacheError for a file that is foreign, newer or beyond the limits."""
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "disttune.nul")
+    if not text or text.isspace():
+        return Contents([], "the file is empty")
+    if stated := _VERSION_AT_START.match(text):
+        _check_version(path, int(stated[1]))
+    limits.check_text(path, data if encoding.startswith("utf-8") else text.encode())
+
+    damage = None
+    try:
+        document = decoder.decode(text)
+    except ValueError as error:
+        if stated := _VERSION.search(text):
+            _check_version(path, int(stated[1]))
+        damage, records = _describe(error, text), list(_salvage(text))
+    else:
+        if type(document) is not dict or document.get("kind") != KIND:
+            raise CacheError(f'{path}: not a disttune cache: it is JSON, but has no "kind": "{KIND}"')
+        _check_version(path, document.get("format_version"))
+        records = document.get("entries", {})
+        if type(records) is not list:
+            damage, records = 'the file is damaged: "entries" is not a list', list(_salvage(text))
+    limits.check_count(path, len(records))
+
+    entries, first_fault = [], None
+    for number, record in enumerate(records, 1):
+        try:
+            entries.append(parse_entry(record))
+        except ValueError as error:
+            first_fault = first_fault or f"entry {number} is unreadable: {error}"
+    if (others := len(records) - len(entries) - 1) > 0:
+        first_fault = f"{first_fault} (and {others:,} more)"
+    return Contents(entries, damage or first_fault)
+
+
+def _check_version(path: Path, version: Any) -> None:
+    if type(version) not in (int, float) or version < FORMAT_VERSION:
+        raise CacheError(f'{path}: its "format_version" is missing or not valid')
+    if version > FORMAT_VERSION:
+        raise CacheError(
+            f"{path}: it has the newer format version {version}, and this disttune reads version {FORMAT_VERSION}: "
+            "upgrade disttune, or use another file"
+        )
+
+
+def _describe(error: ValueError, text: str) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "the file is damaged: it holds a number too long to read"
+    if error.pos > 0 and error.msg != "Extra data" and _ran_out(error, text.rstrip()):
+        return f"the file is cut short at line {error.lineno}"
+    return f"the file is damaged: not valid JSON at line {error.lineno}, column {error.colno}"
+
+
+def _ran_out(error: json.JSONDecodeError, text: str) -> bool:
+    """Whether more text might have cured the error. One in a word or an escape is reported at its start."""
+    return error.msg.startswith("Unterminated string") or error.pos > len(text) - len(r"\ud83d\ude00")
+
+
+def _salvage(text: str) -> Iterator[dict[str, Any]]:
+    """Every whole object in damaged text that is meant as an entry, however the text is laid out."""
+    if '"tuning_id"' not in text:
+        return
+    position = 1  # past the document's own brace
+    while start := _OBJECT_START.search(text, position):
+        found, length = _object_at(text, start.start())
+        if "op" in found and "tuning_id" in found:
+            yield found
+            position = start.start() + length
+        else:
+            position = start.start() + 1
+
+
+def _object_at(text: str, start: int) -> tuple[dict[str, Any], int]:
+    # A parse error counts the lines before it, so parsing in place would be quadratic in a file with many faults.
+    size = 4096
+    while True:
+        window = text[start : start + size]
+        try:
+            return decoder.raw_decode(window)
+        except json.JSONDecodeError as error:
+            if len(window) < size or not _ran_out(error, window):
+                return {}, 0
+        except ValueError:
+            return {}, 0
+        size *= 4

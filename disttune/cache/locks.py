@@ -1,0 +1,121 @@
+"""File locks that the system releases when their holder dies."""
+
+import errno
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from disttune.cache.errors import CacheError, warn_once
+
+_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+_POLL_S = 0.005
+_open_files: set["LockableFile"] = set()
+_thread_locks: dict[Path, threading.Lock] = {}
+
+
+class LockBusy(CacheError):
+    """Another job held the lock until the deadline."""
+
+
+class LockableFile:
+    """An open file that forked children don't keep, since they would hold its lock after we have died."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self.path = path
+        self.fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        _open_files.add(self)
+
+    def try_lock(self, *, shared: bool = False) -> bool | None:
+        """Whether we got the lock; None where the file system has no locks."""
+        try:
+            fcntl.flock(self.fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in _NO_LOCKS:
+                return None
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            raise
+        return True
+
+    def is_in_place(self) -> bool:
+        """Whether the path still names this file."""
+        try:
+            return self.fd >= 0 and os.path.samestat(os.fstat(self.fd), os.stat(self.path))
+        except OSError:
+            return False
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self.fd, rest) :]
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        _open_files.discard(self)
+        if fd >= 0:
+            os.close(fd)
+
+    def remove(self) -> None:
+        """Unlink before closing, so that whoever gets the lock next can tell that the file is gone."""
+        if self.is_in_place():
+            with suppress(OSError):
+                os.unlink(self.path)
+        self.close()
+
+
+def _reset_in_child() -> None:
+    for file in list(_open_files):
+        with suppress(OSError):
+            file.close()
+    _thread_locks.clear()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
+@contextmanager
+def locked(path: Path, lock_path: Path, timeout_s: float) -> Iterator[None]:
+    """Keep other savers of `path` out. `lock_path` exists only meanwhile, or until the next save after a kill."""
+    deadline = time.monotonic() + timeout_s
+    busy = LockBusy(f"{path}: can't be saved: another job has held the lock {lock_path.name} for {timeout_s:g} s")
+    among_threads = _thread_locks.setdefault(path, threading.Lock())  # holds even where the file system has no locks
+    if not among_threads.acquire(timeout=timeout_s):
+        raise busy
+    try:
+        while (file := _try_acquire(path, lock_path)) is None:
+            if time.monotonic() >= deadline:
+                raise busy
+            time.sleep(_POLL_S)
+        try:
+            yield
+        finally:
+            file.remove()
+    finally:
+        among_threads.release()
+
+
+def _try_acquire(path: Path, lock_path: Path) -> LockableFile | None:
+    try:
+        file = LockableFile(lock_path, os.O_RDWR | os.O_CREAT)
+    except PermissionError as denied:
+        try:
+            file = LockableFile(lock_path, os.O_RDONLY)  # another user made it
+        except FileNotFoundError:
+            if os.access(lock_path.parent, os.W_OK):
+                return None
+            raise denied from None
+    try:
+        got = file.try_lock()
+        if got is None:
+            warn_once(f"{path}: the file system has no locks, so jobs that save at the same moment may lose entries")
+        if got is None or (got and file.is_in_place()):
+            return file
+    except BaseException:
+        file.close()
+        raise
+    file.close()
+    return None
