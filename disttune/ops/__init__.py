@@ -1,0 +1,5 @@
+"""Ready-made tuned ops."""
+
+from disttune.ops.linear_op import linear
+
+__all__ = ["linear"]

@@ -1,0 +1,113 @@
+"""`linear`: decides which calls a tactic can take, and keeps autocast and autograd working around it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
+from disttune.spec import FALLBACK
+from disttune.tuner import AutoTuner
+
+OP_NAME = "disttune::linear"
+
+_DTYPES = {
+    "cpu": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    "cuda": (torch.float32, torch.bfloat16, torch.float16),
+}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, run with the fastest tactic known for these shapes.
+
+    It tunes inside `autotune()`. A miss, and any call that the tactics don't cover, goes to torch unchanged.
+    """
+    operands = _operands(x, weight, bias)
+    if operands is None:
+        return F.linear(x, weight, bias)
+
+    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+    # Trial runs must not grow the caller's graph.
+    inputs = [t if t is None else t.detach() for t in operands] if needs_grad else operands
+    _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], CONFIG, inputs)
+    if tactic == FALLBACK:
+        return F.linear(x, weight, bias)
+
+    y = _Differentiable.apply(*operands, tactic) if needs_grad else RUNNER.forward(operands, tactic=tactic)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | None:
+    """The runner's inputs, with `x` flattened to rows; None leaves the call, and any error in it, to torch."""
+    if _is_being_transformed() or not _is_dense(x) or not _is_dense(weight):
+        return None
+    device, dtype = weight.device, weight.dtype
+    if x.device != device or dtype not in _DTYPES.get(device.type, ()):
+        return None
+    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+        return None
+    if bias is not None and not (_is_dense(bias) and bias.device == device and bias.shape == weight.shape[:1]):
+        return None
+
+    if torch.is_autocast_enabled(device.type):
+        # Torch keeps its cast of a weight for the whole region. Casting it here on every call would cost more
+        # than any tactic gains.
+        if dtype != torch.get_autocast_dtype(device.type):
+            return None
+        x = _autocast(x, dtype)
+        bias = None if bias is None else _autocast(bias, dtype)
+    if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        return None
+    # The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32.
+    if dtype == torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return None
+    return [x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), weight, bias]
+
+
+def _is_being_transformed() -> bool:
+    """Tracers, `torch.func` and forward-mode AD know torch's op, and can't see into a tactic."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _is_dense(t: Tensor) -> bool:
+    """Whether `t` has elements, and its memory holds them as they are. Subclasses bring their own `linear`."""
+    return (
+        type(t) in (Tensor, torch.nn.Parameter)
+        and t.layout == torch.strided
+        and not t.is_nested
+        and not t.is_neg()
+        and t.numel() > 0
+    )
+
+
+def _autocast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    return t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
+
+
+class _Differentiable(torch.autograd.Function):
+    """A tactic's forward pass with torch's own products as its backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tactic: Tactic) -> Tensor:
+        # Each operand serves only the other's gradient, and a frozen weight shouldn't keep activations alive.
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        # Autograd forbids in-place changes to a view made in here, and some tactics return one.
+        return RUNNER.forward([x, weight, bias], tactic=tactic).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
+        return (
+            grad @ weight if for_x else None,
+            grad.t() @ x if for_weight else None,
+            grad.sum(0) if for_bias else None,
+            None,
+        )

@@ -1,0 +1,63 @@
+"""What the tuner sees of `linear`: its runner and its buckets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from disttune.ops import linear_cpu, linear_tiles
+from disttune.spec import (
+    FALLBACK,
+    DynamicTensorSpec,
+    TunableRunner,
+    TuningConfig,
+    get_power_of_2_num_tokens_buckets,
+    next_positive_power_of_2,
+)
+
+
+MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
+
+Tactic = int | str | linear_cpu.Blocked | linear_tiles.Tile
+
+
+class LinearRunner(TunableRunner):
+    """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
+
+    version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+
+    def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
+        x, weight, _ = inputs
+        m, (n, k) = x.shape[0], weight.shape
+        if not x.is_cuda:
+            return [FALLBACK, *linear_cpu.tactics(m, n)]
+        gpu = linear_tiles.describe_gpu(x.device)
+        return [FALLBACK] if gpu is None else [FALLBACK, *linear_tiles.tactics(m, n, k, x.element_size(), gpu)]
+
+    def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
+        x, weight, bias = inputs
+        if isinstance(tactic, linear_tiles.Tile):
+            from disttune.ops import linear_triton  # Triton is optional, and slow to import.
+
+            return linear_triton.run(tactic, x, weight, bias)
+        if tactic == FALLBACK:
+            return F.linear(x, weight, bias)
+        return linear_cpu.run(tactic, x, weight, bias)
+
+
+def bucket_of(rows: int) -> int:
+    return min(next_positive_power_of_2(rows), MAX_ROWS)
+
+
+def buckets_up_to(rows: int) -> tuple[int, ...]:
+    return tuple(get_power_of_2_num_tokens_buckets(bucket_of(rows)))
+
+
+RUNNER = LinearRunner()
+# The cap isn't `tune_max_num_tokens`, which would tune every bucket up to it even for a model that only decodes.
+# L2 is cold because a model's other layers evict a weight before its next use.
+CONFIG = TuningConfig(
+    dynamic_tensor_specs=(DynamicTensorSpec(0, 0, buckets_up_to, bucket_of),),
+    use_cold_l2_cache=True,
+)

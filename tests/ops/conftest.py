@@ -1,0 +1,32 @@
+import pytest
+
+from disttune.ops.linear_op import OP_NAME
+from disttune.tuner import AutoTuner
+
+
+@pytest.fixture
+def tuner():
+    """The process's tuner, which `linear` uses, empty before and after."""
+    tuner = AutoTuner.get()
+    tuner.clear_cache()
+    yield tuner
+    tuner.clear_cache()
+    tuner.reset_statistics()
+
+
+@pytest.fixture
+def pick(monkeypatch):
+    """`pick(tactic)` makes every lookup give that tactic, and returns the list of inputs that were looked up."""
+
+    def pick(tactic):
+        lookups = []
+
+        def choose_one(self, op, runners, config, inputs):
+            assert op == OP_NAME == "disttune::linear"
+            lookups.append(inputs)
+            return runners[0], tactic
+
+        monkeypatch.setattr(AutoTuner, "choose_one", choose_one)
+        return lookups
+
+    return pick
