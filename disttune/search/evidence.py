@@ -15,12 +15,14 @@ Mask = NDArray[np.bool_]
 WIDE = 0.10
 """A median that may be off by more than this isn't described by a bell curve: there are outliers, or two modes."""
 
+CLEAR_Z = 3.3
+"""Standard errors in a clear gap. It is well above the usual 2, because a winner was picked partly for its luck."""
+
 _ZERO_US = 1e-12  # stands in for a latency of zero, which has no logarithm
 _UNSEEN_NOISE = 0.10  # assumed until some candidate has been sampled twice
 _NOISE_DONORS = 12  # only the leaders tell the noise, as it varies with the latency
 _POOL_WEIGHT = 8  # the shared noise counts for this many of a candidate's own samples
 _INTERVAL_Z = 2.8
-_CLEAR_Z = 2.8  # well above the usual 2, because a winner was picked partly for its luck
 _CLEAR_GAP = 0.015
 _CLEAR_CHANCE = 0.05
 _CONFIRMED = 3  # the fewest samples whose median survives a freak one
@@ -82,7 +84,9 @@ class Evidence:
 
     def share_delayed(self, gap: Floats) -> Floats:
         """Return the share of samples that came out at least `gap` slower than their candidate's fast ones."""
-        return (self.repeats - np.searchsorted(self._delays, gap)) / max(self.repeats, 1)
+        seen = self.repeats - np.searchsorted(self._delays, gap)
+        # The count runs low, as a candidate whose samples were all delayed shows no delay.
+        return (seen + (seen > 0)) / (self.repeats + 1)
 
     def may_be_much_faster(self, index: Ints | int) -> Mask:
         return self._middle[index] - self.low[index] > WIDE
@@ -92,11 +96,9 @@ class Evidence:
 
     def clearly_faster(self, a: int, b: int) -> bool:
         gap = self.center[b] - self._middle[a]
-        if gap <= max(_CLEAR_GAP, _CLEAR_Z * np.hypot(self.error[a], self.error[b])):
+        if gap <= max(_CLEAR_GAP, CLEAR_Z * np.hypot(self.error[a], self.error[b])):
             return False
         if self.may_be_much_faster(b) and self.low[b] < self._middle[a] + 2 * self.noise + _CLEAR_GAP:
-            return False
-        if self.may_be_much_slower(a) and self.high[a] > self.center[b] and self.counts[a] < _CONFIRMED:
             return False
         all_delayed = self.share_delayed(self.fastest[b] - self._middle[a]) ** self.counts[b]
         return bool(self.counts[b] >= _CONFIRMED or all_delayed < _CLEAR_CHANCE)

@@ -8,12 +8,15 @@ import math
 
 import numpy as np
 
-from disttune.search.evidence import WIDE, Evidence, Floats, Ints, Mask
+from disttune.search.evidence import CLEAR_Z, WIDE, Evidence, Floats, Ints, Mask
 
 _LEADER_SAMPLES = 5  # a median that survives two freak samples
 _MAX_SAMPLES = 200
 _FREAK = math.log(3.15)  # any one sample may be three times too slow, on top of the ordinary noise
+_SMALL_FIELD = 12
+_SMALL_FIELD_FREAK = math.log(8)  # so few candidates can't show how long delays get, and a second look costs little
 _MISS_CHANCE = 0.002  # the accepted risk that every sample of a far better candidate was delayed
+_SLOW_MODE_SHARE = 0.1  # delays this common come in bursts, which makes a run of them likelier than it looks
 _TRUSTED_REPEATS = 48  # a slow mode can hide in fewer samples than this
 _SAMPLE_PRICE = 1.5e-4  # a sample must be worth this much expected regret
 _PATIENT_ROUNDS = 5  # after these the price doubles with each round, so that near ties can't drag on
@@ -33,15 +36,18 @@ def extra_samples(evidence: Evidence, top_k: int, rounds_done: int, default: int
     chasers = order[1:]
     rivals = order[np.minimum(np.arange(len(chasers)), top_k - 1)]
     n = evidence.counts[chasers]
-    ask(order[:top_k], _LEADER_SAMPLES)
+    ask(_to_confirm(evidence, top_k, rounds_done), _LEADER_SAMPLES)
 
     unlucky = _may_be_unlucky(evidence, chasers, rivals)
     ask(chasers[unlucky], 2 * n[unlucky])
 
     price = _SAMPLE_PRICE * 2.0 ** max(rounds_done - _PATIENT_ROUNDS, 0)
     if evidence.repeats:
-        regret = _expected_regret(evidence, chasers, rivals)
-        close = regret > price * n
+        gap = evidence.center[chasers] - evidence.center[rivals]
+        error = np.hypot(evidence.error[chasers], evidence.error[rivals])
+        # A large gap is worth proving even when the order is likely enough, as callers act on `clearly_faster`.
+        unproven = (n > 1) & (gap > 1.2 * WIDE) & (gap < CLEAR_Z * error)
+        close = unproven | (_expected_regret(gap, error) > price * n)
         ask(chasers[close], 2 * n[close])
         ask(rivals[close], 2 * n[close])
     else:
@@ -62,20 +68,32 @@ def extra_samples(evidence: Evidence, top_k: int, rounds_done: int, default: int
     return np.minimum(wanted, _MAX_SAMPLES) - evidence.counts
 
 
+def _to_confirm(evidence: Evidence, top_k: int, rounds_done: int) -> Ints:
+    """Return the leaders and, while one of them is new, those that would replace it if it was a little lucky."""
+    leaders = evidence.order[:top_k]
+    if not evidence.repeats or evidence.counts[leaders].min() >= _LEADER_SAMPLES:
+        return leaders
+    # On a plateau, new leaders would otherwise turn up one at a time, at the price of a round each.
+    front = evidence.order[: top_k + 2**rounds_done]
+    return np.union1d(leaders, front[evidence.center[front] < evidence.center[leaders[-1]] + 2 * evidence.noise])
+
+
 def _may_be_unlucky(evidence: Evidence, chasers: Ints, rivals: Ints) -> Mask:
     """Tell which chasers may be well ahead of their rivals, and have had only delayed samples."""
     n = evidence.counts[chasers]
     gap = evidence.fastest[chasers] - evidence.center[rivals]
     within_reach = gap < _FREAK
+    second_look = gap < (_SMALL_FIELD_FREAK if len(evidence.order) <= _SMALL_FIELD else _FREAK)
     unseen_share = 0.5 * max(1 - evidence.repeats / _TRUSTED_REPEATS, 0)
-    share = np.maximum(evidence.share_delayed(gap + WIDE), unseen_share * within_reach)
-    return (within_reach & (n == 1)) | ((gap > 0) & (share**n > _MISS_CHANCE))
+    seen_share = evidence.share_delayed(gap + WIDE)
+    chance = np.maximum(seen_share, unseen_share * within_reach) ** n
+    accepted = np.where(seen_share > _SLOW_MODE_SHARE, _MISS_CHANCE / 40, _MISS_CHANCE)
+    return (second_look & (n == 1)) | ((gap > 0) & (chance > accepted))
 
 
-def _expected_regret(evidence: Evidence, chasers: Ints, rivals: Ints) -> Floats:
-    """Return what is lost, on average, by trusting that each rival is ahead of its chaser."""
-    error = np.maximum(np.hypot(evidence.error[chasers], evidence.error[rivals]), 1e-9)
-    z = np.maximum(evidence.center[chasers] - evidence.center[rivals], 0) / error
+def _expected_regret(gap: Floats, error: Floats) -> Floats:
+    """Return what is lost, on average, by trusting the sign of a gap that has this standard error."""
+    z = np.maximum(gap, 0) / np.maximum(error, 1e-9)
     # Within a few percent of the normal loss function, for which NumPy lacks the erf.
     return error * np.exp(-z * z / 2) / math.sqrt(2 * math.pi) / (1 + 1.2 * z + 0.7 * z * z)
 
