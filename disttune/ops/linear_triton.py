@@ -8,6 +8,7 @@ from torch import Tensor
 from disttune.ops.linear_tiles import Tile
 
 _SUM_BLOCK = 256
+_FUSED = {"enable_fp_fusion": True}  # Left unsaid, it draws a warning from Triton 3.9 that the default will change.
 
 
 # M and the split stay out of the compiled code, so that one binary serves every bucket and every `split_k`.
@@ -92,10 +93,11 @@ def run(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
     grid = (_ceil_div(m, tile.m) * _ceil_div(n, tile.n), parts)
     arguments = (x, weight, bias, y, partials, m, n, k, *weight.stride(), _ceil_div(k, tile.k * parts))
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, **_FUSED}
     with torch.cuda.device_of(x):  # Triton launches on the current device, wherever the tensors are.
-        product_kernel[grid](*arguments, tile.m, tile.n, tile.k, num_warps=tile.warps, num_stages=tile.stages)
+        product_kernel[grid](*arguments, tile.m, tile.n, tile.k, **options)
         if parts > 1:
-            sum_kernel[(m * _ceil_div(n, _SUM_BLOCK),)](partials, bias, y, n, parts, _SUM_BLOCK, num_warps=2)
+            sum_kernel[(m * _ceil_div(n, _SUM_BLOCK),)](partials, bias, y, n, parts, _SUM_BLOCK, num_warps=2, **_FUSED)
     return y
 
 
