@@ -9,6 +9,7 @@ REPORTS := build/mpi-reports
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Ranks would otherwise listen on the outer interface.
 export UCX_TLS := self,sm
+export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 

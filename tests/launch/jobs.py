@@ -31,6 +31,7 @@ def environment(**changes):
         "PYTHON": sys.executable,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")])),
         "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",  # "Nodes" on one host would take the same GPU, which NCCL refuses.
         "UCX_TLS": "self,sm",
         "HYDRA_IFACE": "lo",
         "MASTER_ADDR": "127.0.0.1",

@@ -88,8 +88,7 @@ def test_torchrun_on_one_node(folder):
 def test_torchrun_on_two_nodes(folder):
     master = f"127.0.0.1:{free_port()}"
     nodes = [[TORCHRUN, "--nodes", "2", "--node-rank", node, "--master", master, "1", *TUNE] for node in "01"]
-    # Both nodes are this host, so they would take the same GPU, which NCCL refuses.
-    run_together(nodes, folder, CUDA_VISIBLE_DEVICES="")
+    run_together(nodes, folder)
     assert_two_ranks_tuned(folder)
 
 
