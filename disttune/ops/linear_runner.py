@@ -16,7 +16,6 @@ from disttune.spec import (
     next_positive_power_of_2,
 )
 
-
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 
 Tactic = int | str | linear_cpu.Blocked | linear_tiles.Tile
