@@ -52,6 +52,22 @@ def parse_entry(record: Any) -> Entry:
     """The entry in parsed JSON. Raises ValueError, naming the field, if it isn't a sound one."""
     if type(record) is not dict:
         raise ValueError(f"{reprlib.repr(record)} is not an object")
+    try:
+        return _parse_object(record)
+    except ValueError:
+        # Some tools rewrite 16 as 16.0. Outside the evidence, a bare number is always an integer.
+        return _parse_object({name: item if name == "evidence" else _whole(item) for name, item in record.items()})
+
+
+def _whole(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _whole(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_whole(item) for item in value]
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _parse_object(record: dict[str, Any]) -> Entry:
     for name, (is_sound, expected) in _FIELDS.items():
         if name not in record:
             raise ValueError(f'"{name}" is missing')

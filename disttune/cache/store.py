@@ -1,9 +1,10 @@
 """Reading and saving a cache file, safely beside other jobs."""
 
+import gc
 import os
 import stat
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,13 +113,26 @@ def _load(path: Path, data: bytes | None, *, strict: bool = False) -> tuple[dict
     held: dict[Slot, Entry] = {}
     if data is None:
         return held, False
-    entries, damage = document.parse(path, data)
+    with _collector_paused():
+        entries, damage = document.parse(path, data)
     if damage and strict:
         raise CacheError(f"{path}: {damage}")
     if damage:
         warn_once(f"{path}: {damage}; good entries found in it: {len(entries):,}")
     merge_into(held, entries)
     return held, damage is not None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes millions of containers and no cycles, which the collector would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _render(path: Path, held: dict[Slot, Entry], added: list[Entry]) -> bytes:

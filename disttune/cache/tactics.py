@@ -245,13 +245,18 @@ def _decode_dataclass(name: str, fields: dict[str, Any], extras: dict[str, Any])
 
 def describe_tactic(encoded: Any) -> str:
     """Text for people, much like the tactic's repr. It needs none of the tactic's classes."""
+    # Tactics within an entry's evidence aren't validated when the file is read.
+    return _describe(encoded) if is_encoded_tactic(encoded) else repr(encoded)
+
+
+def _describe(encoded: Any) -> str:
     match encoded:
         case list():
-            return f"[{', '.join(map(describe_tactic, encoded))}]"
+            return f"[{', '.join(map(_describe, encoded))}]"
         case {"tuple": items}:
-            return f"({', '.join(map(describe_tactic, items))}{',' if len(items) == 1 else ''})"
+            return f"({', '.join(map(_describe, items))}{',' if len(items) == 1 else ''})"
         case {"dict": items}:
-            return "{" + ", ".join(f"{describe_tactic(k)}: {describe_tactic(v)}" for k, v in _pairs(items)) + "}"
+            return "{" + ", ".join(f"{_describe(k)}: {_describe(v)}" for k, v in _pairs(items)) + "}"
         case {"float": text} | {"int": text}:
             return str(text)
         case {"enum": name, "member": member}:
@@ -260,7 +265,7 @@ def describe_tactic(encoded: Any) -> str:
             parts = [*members, str(bits)] if bits else members
             return f"{_short(name)}.{'|'.join(parts)}" if members else f"{_short(name)}({bits})"
         case {"dataclass": name, "fields": fields} | {"namedtuple": name, "fields": fields}:
-            return f"{_short(name)}({', '.join(f'{field}={describe_tactic(v)}' for field, v in fields.items())})"
+            return f"{_short(name)}({', '.join(f'{field}={_describe(v)}' for field, v in fields.items())})"
     return repr(encoded)
 
 

@@ -79,6 +79,7 @@ EDITS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be without a bom": lambda text: text.encode("utf-16-be"),
     "sorted keys": lambda text: json.dumps(json.loads(text), indent="\t", sort_keys=True).encode(),
+    "16.0 for 16": lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
     "one line of utf-8": lambda text: json.dumps(json.loads(text), separators=(",", ":"), ensure_ascii=False).encode(),
 }
 

@@ -1,4 +1,5 @@
 import errno
+import gc
 import json
 import math
 import os
@@ -29,6 +30,7 @@ def assert_refused_and_untouched(path, cause):
             action(path)
         assert str(refusal.value).startswith(str(path))
         assert "\n" not in str(refusal.value)
+    assert gc.isenabled()
     assert path.read_bytes() == before
     assert names_in(path.parent) == [path.name]
 

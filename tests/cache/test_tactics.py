@@ -80,8 +80,8 @@ def test_whatever_passes_validation_is_safe_to_use(tactic, junk, rng):
             break
         node = node[place]
     node[place] = junk
+    assert describe_tactic(encoded).startswith("[")
     if is_encoded_tactic(encoded):
-        assert describe_tactic(encoded).startswith("[")
         assert tactic_text(encoded).startswith("[")
         try:
             assert type(decode_tactic(encoded)) is list
