@@ -1,1 +1,73 @@
 """Tune GPU and CPU kernels with every rank of a job."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from disttune import ops as ops
+    from disttune.comm import Communicator, DistributedError, Mapping, MPIDist, TorchDist
+    from disttune.search import Measurement, TuningResult, race
+    from disttune.spec import (
+        ConstraintSpec,
+        DistributedTuningStrategy,
+        DynamicDim,
+        DynamicTensorSpec,
+        FakeTensor,
+        OptimizationProfile,
+        StaticDim,
+        TunableRunner,
+        TuningConfig,
+        get_power_of_2_num_tokens_buckets,
+        last_positive_power_of_2,
+        next_positive_power_of_2,
+    )
+    from disttune.timing import DistributedBenchContext, bench, delay_kernel
+    from disttune.tuner import AutoTuner, autotune, init
+
+__all__ = [
+    "AutoTuner",
+    "Communicator",
+    "ConstraintSpec",
+    "DistributedBenchContext",
+    "DistributedError",
+    "DistributedTuningStrategy",
+    "DynamicDim",
+    "DynamicTensorSpec",
+    "FakeTensor",
+    "MPIDist",
+    "Mapping",
+    "Measurement",
+    "OptimizationProfile",
+    "StaticDim",
+    "TorchDist",
+    "TunableRunner",
+    "TuningConfig",
+    "TuningResult",
+    "autotune",
+    "bench",
+    "delay_kernel",
+    "get_power_of_2_num_tokens_buckets",
+    "init",
+    "last_positive_power_of_2",
+    "next_positive_power_of_2",
+    "race",
+]
+
+# Searched in this order, so that a name that doesn't need torch never imports it.
+_PACKAGES = ("search", "comm", "spec", "timing", "tuner")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("disttune.ops")
+    if name in __all__:
+        for package in _PACKAGES:
+            module = importlib.import_module(f"disttune.{package}")
+            if name in module.__all__:
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module 'disttune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "ops"]

@@ -20,6 +20,10 @@ class Notices:
         self._said.add(topic)
         logger.warning(message, *args)
 
+    def said(self, topic: Hashable) -> None:
+        """Another message has covered `topic`."""
+        self._said.add(topic)
+
     def clear(self) -> None:
         self._said.clear()
 

@@ -41,7 +41,8 @@ class Communicator:
         self._mapping = mapping or Mapping()
         self._grace_s = min(DEFAULT_GRACE_S, timeout_s / 2) if grace_s is None else check_seconds(grace_s, "grace_s")
         self._channel = Channel(self._post, range(self.world_size), ("collectives",))
-        self._contexts = 0  # how many the tuner has opened on it, which numbers the next one
+        # The nth tuning context on one rank meets the nth on another. Visits are contexts that only an op brought here.
+        self._contexts = self._visits = 0
         # Knowing the processes lets an op's own group be found among the job's ranks, whatever its back end.
         members = self._channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
         self._processes: tuple[str, ...] = tuple(process for process, _ in members)

@@ -42,6 +42,8 @@ class MPIDist(Communicator):
 class MPITransport(Transport):
     """Only non-blocking calls: blocking ones spin, hold off signal handlers, and have no deadline."""
 
+    can_abort_job = True
+
     def __init__(self, comm: Any, timeout_s: float) -> None:
         self._mpi = load_mpi()
         self.rank, self.size = comm.Get_rank(), comm.Get_size()

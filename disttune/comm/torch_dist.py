@@ -51,7 +51,7 @@ def meet_at_store(host: str, port: int, mapping: Mapping, timeout_s: float, grac
             timeout=datetime.timedelta(seconds=timeout_s),
             wait_for_workers=False,
             multi_tenant=True,  # the program's own init_process_group() then shares it
-            master_listen_fd=listener and listener.detach(),
+            master_listen_fd=listener.detach() if listener else None,
         )
     except (OSError, RuntimeError) as error:
         raise DistributedError(

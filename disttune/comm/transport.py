@@ -13,6 +13,7 @@ class Transport(ABC):
     rank: int
     size: int
     allows_threads = True
+    can_abort_job = False
 
     @abstractmethod
     def send(self, peers: Sequence[int], data: bytes, *, last: bool = False) -> Receipt:

@@ -85,6 +85,7 @@ class TuningConfig:
     scratch: Sequence[int] = ()
     key_ignore: Sequence[int | str] = ()
     verify: bool | Callable[[Any, Any], bool] = True
+    timeout_s: float | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = _CHECKS.get(name)
@@ -128,6 +129,12 @@ def _optional_limit(value: Any, name: str) -> int | None:
     return value
 
 
+def _optional_seconds(value: Any, name: str) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
+        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+    return value
+
+
 def _optional_function(value: Any, name: str) -> Any:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
@@ -144,5 +151,6 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "mutates": _indexes,
     "scratch": _indexes,
     "key_ignore": _tuple_of(int, str),
+    "timeout_s": _optional_seconds,
     "verify": lambda value, name: value if isinstance(value, bool) else _optional_function(value, name),
 }

@@ -32,9 +32,9 @@ class BucketSpace:
         self._round_up_to = round_up_to
         self._dynamic = [[self._locate(*dim) for dim in linked_dims(spec)] for spec in config.dynamic_tensor_specs]
         self._constrained = [self._locate(spec.input_idx, spec.dim_idx) for spec in config.constraint_specs]
-        self._sizes = [shapes[index][dim] for (index, dim), *_ in self._dynamic]
+        self.sizes = tuple(shapes[index][dim] for (index, dim), *_ in self._dynamic)
         self._axes: list[tuple[int, ...]] | None = None
-        self.current: Bucket = tuple(map(self._bucket_of, config.dynamic_tensor_specs, self._sizes))
+        self.current: Bucket = tuple(map(self._bucket_of, config.dynamic_tensor_specs, self.sizes))
 
     def buckets(self) -> list[Bucket]:
         count = math.prod(map(len, self.axes()))
@@ -47,7 +47,7 @@ class BucketSpace:
 
     def axes(self) -> list[tuple[int, ...]]:
         if self._axes is None:
-            self._axes = list(map(self._axis, self._config.dynamic_tensor_specs, self._sizes, self.current))
+            self._axes = list(map(self._axis, self._config.dynamic_tensor_specs, self.sizes, self.current))
         return self._axes
 
     def key_shapes(self, bucket: Bucket) -> Shapes:

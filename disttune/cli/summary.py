@@ -1,0 +1,98 @@
+"""The closing table."""
+
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from disttune.cache import Entry, describe_tactic
+from disttune.cli.terminal import printable
+from disttune.tuner.ledger import Ledger
+
+_MAX_ROWS = 200
+_PIPE_WIDTH = 400  # wide enough that nothing wraps in a log
+
+
+def print_summary(ledger: Ledger, cache: str, ranks: int) -> None:
+    entries = sorted(ledger.entries.values(), key=_row_order)
+    console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as captured:
+        if entries:
+            console.print(_table(entries, ledger))
+        for op, reason in sorted(ledger.untuned.items()):
+            console.print(Text(printable(f"{op} has untuned buckets, because {reason}")))
+        console.print(Text(printable(_closing_line(ledger, cache, ranks))))
+    text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    sys.stdout.write(text.encode(console.encoding, "replace").decode(console.encoding))
+    sys.stdout.flush()
+
+
+def _row_order(entry: Entry) -> tuple[Any, ...]:
+    key = entry.key
+    return key.op, key.runners, key.inputs, key.options, key.shapes[::-1], entry.environment, entry.rank or 0
+
+
+def _table(entries: list[Entry], ledger: Ledger) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in ("op", "bucket", "pick", "time", "gain", "notes"):
+        table.add_column(name, justify="right" if name in ("time", "gain") else "left", overflow="fold")
+    for entry in entries[:_MAX_ROWS]:
+        time_us, default_us = _figure(entry, "time_us"), _figure(entry, "default_us")
+        gain = f"{default_us / time_us:.2f}x" if time_us and default_us else "-"
+        cells = entry.key.op, _bucket(entry), _pick(entry), _duration(time_us), gain, _notes(entry, ledger)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    if len(entries) > _MAX_ROWS:
+        table.add_row(f"… and {len(entries) - _MAX_ROWS} more")
+    return table
+
+
+def _bucket(entry: Entry) -> str:
+    shapes = ("x".join("*" if size < 0 else str(size) for size in shape) for shape in entry.key.shapes if shape)
+    kinds = dict.fromkeys(kind for kind in entry.key.inputs.split(", ") if kind not in ("None", "_"))
+    return " ".join(filter(None, (", ".join(shapes), ", ".join(kinds), entry.key.options)))
+
+
+def _pick(entry: Entry) -> str:
+    tactic = "default" if entry.tactic == -1 else describe_tactic(entry.tactic)
+    return tactic if len(entry.key.runners) == 1 else f"{entry.runner} {tactic}"
+
+
+def _figure(entry: Entry, name: str) -> float | None:
+    value = entry.evidence.get(name)  # from a file, it can be anything
+    return value if isinstance(value, int | float) and 0 < value < 1e18 else None
+
+
+def _duration(time_us: float | None) -> str:
+    if time_us is None:
+        return "-"
+    return f"{time_us:.1f} us" if time_us < 10_000 else f"{time_us / 1000:.1f} ms"
+
+
+def _notes(entry: Entry, ledger: Ledger) -> str:
+    failures = entry.evidence.get("failures")
+    kinds = [item.get("kind") for item in failures if isinstance(item, dict)] if isinstance(failures, list) else []
+    rejected = kinds.count("VerificationError")
+    notes = {
+        f"rank {entry.rank}": entry.rank is not None,
+        "cached": entry.slot not in ledger.tuned,
+        "unfinished": not entry.complete,
+        "unverified": not entry.evidence.get("verified"),
+        f"{rejected} rejected": rejected > 0,
+        f"{len(kinds) - rejected} failed": len(kinds) > rejected,
+    }
+    return ", ".join(note for note, applies in notes.items() if applies)
+
+
+def _closing_line(ledger: Ledger, cache: str, ranks: int) -> str:
+    tuned, reused = len(ledger.tuned), len(ledger.entries) - len(ledger.tuned)
+    if not tuned:
+        return f"Nothing was timed: {_count(reused, 'bucket')} came from {cache}." if reused else "Nothing was tuned."
+    line = f"Tuned {_count(tuned, 'bucket')} on {_count(ranks, 'rank')} in {ledger.tuning_s:.1f} s"
+    return f"{line}{f', and reused {reused}' if reused else ''}. Saved to {cache}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,37 @@
+"""Messages. Names and errors come from users, so they are shown as text and never interpreted."""
+
+import re
+import sys
+import time
+
+from disttune.comm import DistributedError
+from disttune.comm.launcher import detect_launch
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class UsageError(Exception):
+    pass
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(message: str) -> None:
+    # One write, so that the lines of several ranks don't mix.
+    sys.stderr.write(f"disttune: {printable(message)}\n")
+    sys.stderr.flush()
+
+
+def refuse(message: str, status: int = 1) -> int:
+    """Report what every rank finds before they have met, once for each host."""
+    try:
+        speaks = not detect_launch().local_rank
+    except DistributedError:
+        speaks = True
+    if speaks:
+        say(message)
+    else:
+        time.sleep(1.0)  # a launcher may kill the rank that speaks as soon as another exits
+    return status

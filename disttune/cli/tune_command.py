@@ -1,0 +1,99 @@
+"""`tune`: one rank's run of the command."""
+
+import contextlib
+import logging
+import os
+import signal
+
+import torch
+
+from disttune.cache import CacheError
+from disttune.cli.ending import Cause, Ending, Interrupted, interruption
+from disttune.cli.options import TuneOptions
+from disttune.cli.progress import ProgressBar
+from disttune.cli.relay import WarningRelay
+from disttune.cli.script import run_script, script_traceback
+from disttune.cli.summary import print_summary
+from disttune.cli.terminal import refuse, say
+from disttune.comm import Communicator, DistributedError
+from disttune.comm.bootstrap import torchrun_variables
+from disttune.log import logger
+from disttune.tuner import AutoTuner, init
+from disttune.tuner.ledger import Ledger
+from disttune.tuner.settings import checked_settings
+
+
+def tune(options: TuneOptions) -> int:
+    try:
+        comm = init(options.backend, tp_size=options.tp, pp_size=options.pp, timeout_s=options.timeout)
+        for name, value in torchrun_variables(comm).items():
+            os.environ.setdefault(name, value)
+    except (DistributedError, CacheError, ValueError) as error:
+        return refuse(str(error))
+    _share_cores()
+    tuner, bar, process = AutoTuner.get(), ProgressBar(), os.getpid()
+    tuner._state.isolate_s = options.isolate
+    if comm.rank == 0 and not options.quiet:
+        tuner._state.progress = bar
+    if not options.quiet:
+        logger.setLevel(logging.INFO)
+    ending = Ending(comm._post, lambda: _wind_up(tuner, bar, options.cache))
+    settings = checked_settings(True, options.strategy, options.budget, options.skip, options.retune, None, False)
+    with WarningRelay(comm._post), contextlib.ExitStack() as tuning:
+        try:
+            ending.catch_signals()
+            try:
+                context = tuning.enter_context(tuner._open(settings, options.cache))
+            except CacheError as error:  # on every rank, so they can end in the ordinary way
+                if comm.rank == 0:
+                    say(str(error))
+                comm.barrier()
+                return 1
+            run_script(options.script, options.script_arguments)
+            tuning.close()
+        except BaseException as error:
+            if os.getpid() != process:  # a child that the script forked
+                raise
+            ending.fail(_cause(error, comm, options.script))
+    if comm.rank == 0:
+        _conclude(context.session.ledger, options, comm)
+    return 0
+
+
+def _share_cores() -> None:
+    """As torchrun does: otherwise each rank's thread pool takes every core, and times the others' spinning."""
+    neighbours = int(os.environ["LOCAL_WORLD_SIZE"])
+    if neighbours > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
+
+
+def _cause(error: BaseException, comm: Communicator, script: str) -> Cause:
+    where = f" on rank {comm.rank}" if comm.world_size > 1 else ""
+    if isinstance(error, KeyboardInterrupt):
+        return interruption(comm.rank, error.number if isinstance(error, Interrupted) else signal.SIGINT)
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return Cause(f"{script} exited with status {error.code}{where}", error.code % 256 or 1)
+        return Cause(f"{script} exited{where}: {error.code}")
+    if isinstance(error, DistributedError | CacheError):
+        return Cause(str(error), is_echo=isinstance(error, DistributedError))
+    return Cause(f"{script} failed{where}:\n{script_traceback(error)}")
+
+
+def _wind_up(tuner: AutoTuner, bar: ProgressBar, cache: str) -> str:
+    bar.close()
+    contexts = list(tuner._contexts)
+    try:
+        for context in reversed(contexts):
+            context.session.stop_saving()
+    except CacheError as error:
+        return f"{error}; the finished entries stay in the journal beside it"
+    return f"the finished entries are saved in {cache}" if contexts and contexts[0].session.ledger.tuned else ""
+
+
+def _conclude(ledger: Ledger, options: TuneOptions, comm: Communicator) -> None:
+    if not ledger.entries and not ledger.untuned:
+        but = " other than those skipped" if options.skip else ""
+        say(f"nothing to tune: {options.script} called no tunable op{but}")
+    elif not options.quiet:
+        print_summary(ledger, options.cache, comm.world_size)

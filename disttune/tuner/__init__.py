@@ -1,0 +1,6 @@
+"""The tuner: lookups, tuning contexts, and the search that ranks run together on a miss."""
+
+from disttune.tuner.autotuner import AutoTuner
+from disttune.tuner.fronts import autotune, init
+
+__all__ = ["AutoTuner", "autotune", "init"]

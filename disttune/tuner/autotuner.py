@@ -1,0 +1,259 @@
+"""The tuner."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from disttune.cache import CacheError, describe_tactic
+from disttune.comm import Communicator, DistributedError, Mapping
+from disttune.comm.launcher import detect_launch
+from disttune.comm.mapping import fit_mapping
+from disttune.log import logger
+from disttune.spec import FALLBACK, OptimizationProfile, TunableRunner, TuningConfig
+from disttune.spec.space import BucketSpace, shapes_of
+from disttune.tuner.call import Call, check_arguments
+from disttune.tuner.capture import Capture, Choice, Replay
+from disttune.tuner.context import Context, open_context
+from disttune.tuner.environment import tensors_in
+from disttune.tuner.lookup import MAX_REMEMBERED, CacheMissError, Finder, Lookup, call_signature
+from disttune.tuner.miss import tune_call
+from disttune.tuner.profiling_cache import ProfilingCache, as_shapes
+from disttune.tuner.session import Session
+from disttune.tuner.settings import Settings
+from disttune.tuner.state import TunerState
+from disttune.tuner.stats import Statistics
+
+CACHE_VARIABLE = "DISTTUNE_CACHE"
+
+
+class AutoTuner:
+    """Picks a runner and a tactic for each call. `AutoTuner.get()` is the one that `autotune` loads and saves."""
+
+    _instance: ClassVar["AutoTuner | None"] = None
+    _instance_lock: ClassVar[threading.Lock] = threading.Lock()
+
+    def __init__(self) -> None:
+        self._state = TunerState()
+        self._finder = Finder(self._state.table)
+        self.profiling_cache = ProfilingCache(self._state.table)
+        self._contexts: list[Context] = []
+        self._following: tuple[Context, Context] | None = None
+        self._tuning = threading.RLock()
+        self._script: Capture | Replay | None = None
+        self._captured_ops: list[str] | None = None
+
+    @classmethod
+    def get(cls) -> "AutoTuner":
+        """The process's tuner. It starts with the cache that `DISTTUNE_CACHE` names, if any."""
+        if AutoTuner._instance is None:
+            with AutoTuner._instance_lock:
+                AutoTuner._instance = AutoTuner._instance or _tuner_from_environment()
+        return AutoTuner._instance
+
+    @property
+    def is_tuning_mode(self) -> bool:
+        context = self._context()
+        return context is not None and context.settings.tune
+
+    @property
+    def stats(self) -> Statistics:
+        return self._state.stats
+
+    def choose_one(
+        self,
+        custom_op: str,
+        runners: Sequence[TunableRunner],
+        tuning_config: TuningConfig,
+        inputs: Sequence[Any],
+        **kwargs: Any,
+    ) -> tuple[TunableRunner, Any]:
+        """The pick for this call, or `(runners[0], -1)` on a miss. While tuning, missing buckets are tuned first."""
+        arguments = custom_op, runners, tuning_config, inputs, kwargs
+        if self._script is not None and not self._state.benches:
+            if isinstance(self._script, Replay):
+                return self._script.next_choice(custom_op)
+            self._script.record(Call(*arguments))
+        context = self._context()
+        signature: Hashable
+        try:
+            signature = call_signature(*arguments)
+            lookup = tuning_config.__dict__["_lookups"].get(signature)
+        except (AttributeError, KeyError, TypeError, RuntimeError):  # `Call` reports it, unless it's just unusual
+            signature = lookup = None
+        tunes = context is not None and context.settings.tune and custom_op not in context.settings.skip_ops
+        is_current = lookup is not None and lookup.generation is self._state.table.generation
+        if not is_current or (tunes and context is not None and lookup.settled_in is not context.token):
+            lookup = self._resolve(Call(*arguments), signature, context, tunes)
+        stats = self._state.stats.of(custom_op)
+        if lookup.miss is None:
+            stats.hits += 1
+            return runners[lookup.runner_index], lookup.tactic
+        stats.count_miss(lookup.shapes)
+        if context is None or custom_op not in context.settings.skip_ops:
+            if context is not None and context.settings.strict:
+                raise CacheMissError(f"no tuned tactic for {custom_op!r} at {lookup.shapes}: {lookup.miss}")
+            message = "%r uses its fallback at %s, because %s. Further misses are only counted, in AutoTuner.stats"
+            self._state.notices.warn(("miss", custom_op), message, custom_op, lookup.shapes, lookup.miss)
+        return runners[0], FALLBACK
+
+    def search_cache(
+        self,
+        custom_op: str,
+        runners: Sequence[TunableRunner],
+        input_shapes: Sequence[Any],
+        tuning_config: TuningConfig,
+        inputs: Sequence[Any] | None = None,
+    ) -> tuple[bool, int, Any, OptimizationProfile | None]:
+        """`(hit, runner_index, tactic, profile)`, without tuning or counting."""
+        check_arguments(custom_op, runners, tuning_config)
+        group, rounding = self._state.group_of(tuning_config), _rounding_in(self._context())
+        call = None if inputs is None else Call(custom_op, runners, tuning_config, inputs, {})
+        shapes = as_shapes(input_shapes)
+        if call is not None and len(shapes) == len(call.shapes):
+            # Callers describe an input that isn't a tensor in various ways.
+            call.shapes = tuple(given if own else () for given, own in zip(shapes, call.shapes, strict=True))
+        lookup = None if call is None else self._finder.look_up(call, group, rounding)
+        if lookup is None or lookup.miss:
+            shapes = shapes if call is None else call.shapes
+            lookup = self._finder.look_up_by_shapes(custom_op, runners, tuning_config, shapes, call, group, rounding)
+        if lookup.space is None:
+            return False, 0, FALLBACK, None
+        return True, lookup.runner_index, lookup.tactic, lookup.space.profile(lookup.space.current)
+
+    def optimization_profiles(self, tuning_config: TuningConfig, inputs: Sequence[Any]) -> list[OptimizationProfile]:
+        """The buckets that a call with these inputs would tune."""
+        space = BucketSpace(tuning_config, shapes_of(inputs), _rounding_in(self._context()))
+        return [space.profile(bucket) for bucket in space.buckets()]
+
+    def setup_distributed_state(self, mapping: Mapping, dist: Communicator) -> None:
+        """Tune with the ranks of `dist`, within the tensor-parallel groups of `mapping`."""
+        if not isinstance(mapping, Mapping) or not isinstance(dist, Communicator):
+            raise TypeError("setup_distributed_state takes a disttune.Mapping, and an MPIDist or TorchDist")
+        self._state.attach(fit_mapping(mapping, dist.rank, dist.world_size, whole_job=False), dist)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[Capture]:
+        """Record the `choose_one` calls in the block. What it yields then iterates over their combinations."""
+        capture = Capture()
+        with self._scripted(capture):
+            yield capture
+        self._captured_ops = capture.ops
+
+    @contextlib.contextmanager
+    def replay(self, item: Sequence[Choice]) -> Iterator[None]:
+        """Make the captured calls return the item's pairs, in order."""
+        replay = Replay(item, self._captured_ops)
+        with self._scripted(replay):
+            yield
+        replay.check_finished()
+
+    def clear_cache(self) -> None:
+        self._state.table.clear()
+        self._state.notices.clear()
+
+    def reset_statistics(self) -> None:
+        self._state.stats = Statistics()
+        self._state.notices.clear()
+
+    def print_statistics(self) -> None:
+        print(self.stats)
+
+    def print_profiling_cache(self) -> None:
+        for entry in sorted(self._state.table.in_use(), key=lambda entry: entry.key):
+            call = " ".join(filter(None, (entry.key.op, str(entry.key.shapes), entry.key.inputs, entry.key.options)))
+            print(f"{call}: {describe_tactic(entry.tactic)} of {entry.runner}, {entry.evidence.get('time_us')} us")
+
+    def _open(
+        self, settings: Settings, path: str | os.PathLike[str] | None
+    ) -> contextlib.AbstractContextManager[Context]:
+        return open_context(self._state, self._contexts, settings, path)
+
+    def _context(self) -> Context | None:
+        if self._contexts:
+            return next(reversed(self._contexts), None)  # another thread may be leaving it
+        main = AutoTuner._instance
+        if main is self or main is None or (leading := main._context()) is None:
+            return None
+        return self._follow(leading)
+
+    def _follow(self, leading: Context) -> Context:
+        """`autotune` holds for the whole process. Other tuners take its settings, but not its file."""
+        with self._tuning:
+            if self._following is None or self._following[0] is not leading:
+                session = Session(self._state, False, None, None)
+                leading.cleanups.callback(self._stop_following, session)
+                self._following = leading, Context(self._state, session, leading.settings, None)
+                self._state.table.invalidate()
+            return self._following[1]
+
+    def _stop_following(self, session: Session) -> None:
+        self._following = None
+        self._state.table.invalidate()
+        session.close()
+
+    def _resolve(self, call: Call, signature: Hashable, context: Context | None, tunes: bool) -> Lookup:
+        is_settled = False
+        # A tactic's backward pass runs on autograd's thread, while the thread that launched it holds the lock.
+        may_wait = torch._C._current_graph_task_id() == -1
+        if context is not None and tunes and _can_launch(call) and self._tuning.acquire(blocking=may_wait):
+            try:
+                is_settled = tune_call(call, context)
+            finally:
+                self._tuning.release()
+        lookup = self._finder.look_up(call, self._state.group_of(call.config), _rounding_in(context))
+        lookup.space = None
+        lookup.settled_in = context.token if context is not None and is_settled else None
+        if signature is not None:
+            remembered = call.config.__dict__["_lookups"]
+            if len(remembered) >= MAX_REMEMBERED:
+                remembered.clear()
+            remembered[signature] = lookup
+        return lookup
+
+    @contextlib.contextmanager
+    def _scripted(self, script: Capture | Replay) -> Iterator[None]:
+        if self._script is not None:
+            raise RuntimeError("capture() and replay() can't be nested")
+        self._script = script
+        try:
+            yield
+        finally:
+            self._script = None
+
+
+def _rounding_in(context: Context | None) -> tuple[int, ...]:
+    return () if context is None else context.settings.tuning_buckets
+
+
+def _can_launch(call: Call) -> bool:
+    """Timing would break a CUDA graph's capture, and means nothing on tensors without data."""
+    if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return False
+    fake = torch._subclasses.FakeTensor
+    return not any(tensor.is_meta or isinstance(tensor, fake) for tensor in tensors_in(list(call.inputs)))
+
+
+def _leave_job_in_child() -> None:
+    """A forked process keeps the picks, but isn't a rank and doesn't tune."""
+    AutoTuner._instance_lock = threading.Lock()
+    if (tuner := AutoTuner._instance) is not None:
+        tuner._contexts.clear()
+        tuner._tuning = threading.RLock()
+        tuner._state.attach(Mapping(), Communicator())
+
+
+os.register_at_fork(after_in_child=_leave_job_in_child)
+
+
+def _tuner_from_environment() -> AutoTuner:
+    tuner = AutoTuner()
+    if path := os.environ.get(CACHE_VARIABLE):
+        try:
+            tuner.profiling_cache.load_cache(path, detect_launch().rank)
+        except (CacheError, DistributedError) as error:
+            logger.warning("%s is ignored: %s", CACHE_VARIABLE, error)
+    return tuner

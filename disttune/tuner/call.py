@@ -1,0 +1,88 @@
+"""One `choose_one` call, as the cache sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from disttune.cache import Entry, Key, describe_tactic, encode_tactic, tactic_text
+from disttune.spec import FALLBACK, TunableRunner, TuningConfig
+from disttune.spec.identity import identities_of, stable_text
+from disttune.spec.signature import extras_of, inputs_text, options_text
+from disttune.spec.space import Bucket, BucketSpace, shapes_of
+from disttune.tuner.environment import device_of, environment_of
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A runner and a tactic, in a form that means the same on every rank."""
+
+    runner: str
+    text: str
+    tactic: Any = field(compare=False)  # encoded
+
+    @classmethod
+    def of(cls, runner: str, tactic: Any) -> "Candidate":
+        encoded = encode_tactic(tactic)
+        return cls(runner, tactic_text(encoded), encoded)
+
+    @classmethod
+    def picked_in(cls, entry: Entry) -> "Candidate":
+        return cls(entry.runner, tactic_text(entry.tactic), entry.tactic)
+
+    @property
+    def is_fallback(self) -> bool:
+        return type(self.tactic) is int and self.tactic == FALLBACK
+
+    def __str__(self) -> str:
+        return f"tactic {describe_tactic(self.tactic)} of {self.runner}"
+
+
+def check_arguments(op: Any, runners: Any, config: Any) -> None:
+    if not isinstance(op, str) or not op:
+        raise TypeError(f"custom_op must be the op's name, not {op!r}")
+    if not isinstance(runners, list | tuple):
+        raise TypeError(f"runners must be a list of TunableRunner, not {type(runners).__name__}")
+    if not runners:
+        raise ValueError(f"{op!r} has no runners")
+    if not isinstance(config, TuningConfig):
+        raise TypeError(f"tuning_config must be a TuningConfig, not {type(config).__name__}")
+
+
+class Call:
+    def __init__(
+        self,
+        op: str,
+        runners: Sequence[TunableRunner],
+        config: TuningConfig,
+        inputs: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        check_arguments(op, runners, config)
+        if not isinstance(inputs, list | tuple):
+            raise TypeError(f"inputs must be a list, not {type(inputs).__name__}")
+        self.op, self.runners, self.config, self.inputs, self.kwargs = op, runners, config, inputs, kwargs
+        self.identities = identities_of(runners)
+        self.shapes = shapes_of(inputs)
+        self.device = device_of((*inputs, *kwargs.values()))
+        self.environment = environment_of(self.device)
+        self.runner_versions = versions_of(runners, self.identities)
+        self._options = options_text(config, kwargs, extras_of(runners, inputs))
+
+    def space(self, round_up_to: tuple[int, ...] = ()) -> BucketSpace:
+        return BucketSpace(self.config, self.shapes, round_up_to)
+
+    def key(self, space: BucketSpace, bucket: Bucket) -> Key:
+        shapes = space.key_shapes(bucket)
+        inputs = inputs_text(self.config, self.inputs, shapes)
+        return Key(self.op, tuple(sorted(self.identities)), shapes, inputs, self._options)
+
+    def runner_named(self, identity: str) -> TunableRunner:
+        if identity not in self.identities:
+            raise LookupError(f"this rank's call has no runner {identity}")
+        return self.runners[self.identities.index(identity)]
+
+
+def versions_of(runners: Sequence[TunableRunner], identities: Sequence[str]) -> tuple[str, ...]:
+    by_identity = dict(zip(identities, runners, strict=True))
+    versions = (by_identity[identity].version for identity in sorted(identities))
+    return tuple("" if v is None else stable_text(v() if callable(v) else v) for v in versions)

@@ -1,0 +1,69 @@
+"""Recording a pass's choices, and running it again with each combination of candidates."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from disttune.spec import FALLBACK, TunableRunner
+from disttune.spec.runner import listing_kwargs
+from disttune.tuner.call import Call
+
+Choice = tuple[TunableRunner, Any]
+
+
+class Combination(tuple[Choice, ...]):
+    """One choice for each call. It remembers which ops they were for."""
+
+    ops: tuple[str, ...]
+
+
+class Capture:
+    """Iterates lazily over the product of the recorded calls' candidates."""
+
+    def __init__(self) -> None:
+        self.ops: list[str] = []
+        self._choices: list[list[Choice]] = []
+
+    def record(self, call: Call) -> None:
+        space = call.space()
+        profile = space.profile(space.sizes)
+        choices = [
+            (runner, tactic)
+            for runner in call.runners
+            for tactic in runner.get_valid_tactics(list(call.inputs), profile, **listing_kwargs(runner, call.kwargs))
+        ]
+        self.ops.append(call.op)
+        self._choices.append(choices or [(call.runners[0], FALLBACK)])
+
+    def __iter__(self) -> Iterator[Combination]:
+        ops = tuple(self.ops)
+        for choices in itertools.product(*self._choices):
+            combination = Combination(choices)
+            combination.ops = ops
+            yield combination
+
+
+class Replay:
+    def __init__(self, item: Sequence[Choice], captured_ops: Sequence[str] | None) -> None:
+        if not isinstance(item, tuple | list) or not all(isinstance(c, tuple | list) and len(c) == 2 for c in item):
+            raise TypeError(f"replay needs an item of capture(), one (runner, tactic) for each call, not {item!r}")
+        ops = item.ops if isinstance(item, Combination) else captured_ops
+        if ops is None:
+            raise RuntimeError("nothing has been captured, so there is nothing to replay")
+        if len(ops) != len(item):
+            raise RuntimeError(f"{len(ops)} calls were captured, but the item has {len(item)} choices")
+        self._steps = list(zip(ops, item, strict=True))
+        self._done = 0
+
+    def next_choice(self, op: str) -> Choice:
+        if self._done == len(self._steps):
+            raise RuntimeError(f"Too many calls in replay: {self._done} were captured, and {op!r} came after them")
+        expected, (runner, tactic) = self._steps[self._done]
+        if op != expected:
+            raise RuntimeError(f"Custom op mismatch at call {self._done + 1}: expected {expected!r}, got {op!r}")
+        self._done += 1
+        return runner, tactic
+
+    def check_finished(self) -> None:
+        if self._done < len(self._steps):
+            raise RuntimeError(f"Too few calls in replay: {len(self._steps)} were captured, and {self._done} came")

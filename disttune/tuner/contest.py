@@ -1,0 +1,164 @@
+"""The leader's side of tuning a call: what happens to each bucket, whatever the strategy."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from disttune.cache import Entry, Slot, merge_into
+from disttune.spec import DistributedTuningStrategy
+from disttune.spec.space import Bucket
+from disttune.tuner.budget import Deadline
+from disttune.tuner.call import Candidate
+from disttune.tuner.evidence import evidence_of
+from disttune.tuner.heat import Heat
+from disttune.tuner.parallel import DealtSearch
+from disttune.tuner.reports import Failure, Opening, Outcome
+from disttune.tuner.state import no_progress
+from disttune.tuner.team import Team
+from disttune.tuner.workbench import Workbench
+
+_OUT_OF_TIME = "the budget ran out"
+
+
+class Contest:
+    def __init__(self, team: Team, bench: Workbench, deadline: Deadline) -> None:
+        self._team, self._bench, self._deadline = team, bench, deadline
+        self._deals = bench.strategy is DistributedTuningStrategy.PARALLEL and len(team.ranks) > 1
+
+    def run(self, buckets: Sequence[Bucket]) -> None:
+        state = self._bench.context.state
+        progress = state.progress if len(state.benches) == 1 else no_progress  # not for an op inside a tactic
+        for position, bucket in enumerate(buckets):
+            # A collective op's loaded entries can only be confirmed together, and that costs no timing.
+            if self._deadline.passed() and not self._bench.lockstep:
+                self._team.ask_all(Workbench.give_up, buckets[position:], _OUT_OF_TIME, 0, False)
+                break
+            progress(self._bench.call.op, position, len(buckets))
+            self._tune(bucket)
+        progress(self._bench.call.op, len(buckets), len(buckets))
+
+    def _tune(self, bucket: Bucket) -> None:
+        started = time.monotonic()
+        replies = self._team.ask_all(Workbench.open, bucket)
+        openings = {rank: reply for rank, reply in replies.items() if isinstance(reply, Opening)}
+        # Ranks with different entries must not be left with them. Equal ones are better than the fallback.
+        split = len({getattr(reply, "previous", None) for reply in replies.values()}) > 1
+
+        def give_up(reason: str, failures: int = 0, drop: bool = split) -> None:
+            self._team.ask_all(Workbench.give_up, [bucket], reason, failures, drop)
+
+        if problem := _first_failure(replies):
+            return give_up(f"building its inputs or listing its tactics failed: {problem}")
+        timed_by = self._field(openings)
+        if not timed_by:
+            some = any(opening.listed for opening in openings.values())
+            return give_up("its ranks have no tactic in common" if some else "its runners list no tactic")
+        held = {opening.held for opening in openings.values()}
+        if self._deadline.passed() and (None in held or len(held) > 1):
+            return give_up(_OUT_OF_TIME)
+        runners = list(dict.fromkeys(candidate.runner for candidate in timed_by))
+        if problem := _first_failure(self._team.ask_all(Workbench.prepare, runners)):
+            return give_up(f"preparing it failed: {problem}")
+        if self._reuse(openings, timed_by, started):
+            return None
+        heat, failures, tried = self._search(timed_by)
+        winner = heat.decide()
+        failures = {**failures, **heat.failures}
+        if winner is None and not heat.complete:
+            return give_up(_OUT_OF_TIME, len(failures))
+        if winner is None:
+            candidate, cause = next(iter(failures.items()))
+            return give_up(f"all its candidates failed: {candidate}: {cause}", len(failures), True)
+        previous = {opening.previous for opening in openings.values()}
+        if not heat.complete and self._bench.context.settings.retune and None not in previous and not split:
+            return give_up(f"{_OUT_OF_TIME}: it keeps its earlier pick", len(failures))
+        return self._record(openings, heat, winner, failures, tried, started)
+
+    def _field(self, openings: dict[int, Opening]) -> dict[Candidate, Sequence[int]]:
+        """The candidates, in the order to try them, with the ranks that time each."""
+        listers: dict[Candidate, list[int]] = {}
+        for rank, opening in openings.items():
+            if self._bench.strategy is not DistributedTuningStrategy.BROADCAST or rank == self._team.rank:
+                for candidate in opening.listed:
+                    listers.setdefault(candidate, []).append(rank)
+        common = {candidate: ranks for candidate, ranks in listers.items() if len(ranks) == len(openings)}
+        field = common if common or self._bench.lockstep else listers
+        # If the budget ends the search early, it should at least have compared these.
+        previous = {opening.previous for opening in openings.values()}
+        order = sorted(field, key=lambda candidate: (not candidate.is_fallback, candidate not in previous))
+        return {candidate: field[candidate] for candidate in order}
+
+    def _reuse(self, openings: dict[int, Opening], timed_by: dict[Candidate, Sequence[int]], started: float) -> bool:
+        """Where the ranks that have an entry agree, and the others have none, that pick is tried on all."""
+        picks = {opening.held or opening.previous for opening in openings.values()} - {None}
+        holders = [rank for rank, opening in openings.items() if opening.held]
+        if not holders or len(picks) > 1 or any(o.previous and not o.held for o in openings.values()):
+            return False
+        pick = openings[holders[0]].held
+        assert pick is not None
+        if len(holders) == len(openings):
+            if _first_failure(self._team.ask_all(Workbench.rerun, pick)):
+                return False
+            self._team.ask_all(Workbench.keep)
+            return True
+        if pick not in timed_by:
+            return False
+        heat = Heat(self._team, self._deadline, lockstep=self._bench.lockstep)
+        heat.enter({pick: timed_by[pick]})
+        if heat.decide() is None:
+            return False
+        self._record(openings, heat, pick, {}, 1, started, holders)
+        return True
+
+    def _search(self, timed_by: dict[Candidate, Sequence[int]]) -> tuple[Heat, dict[Candidate, Failure], int]:
+        """The heat that decides, with the failures and the number of candidates tried."""
+        default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
+        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep)
+        if self._deals:
+            owners = self._bench.context.session.owners.setdefault((self._bench.call.op, self._team.ranks), {})
+            search = DealtSearch(self._team, heat, timed_by, default, owners)
+            search.run()
+            return heat, search.failures, len(search.tried | heat.tried)
+        heat.enter(timed_by)
+        return heat, {}, len(heat.tried)
+
+    def _record(
+        self,
+        openings: dict[int, Opening],
+        heat: Heat,
+        winner: Candidate,
+        failures: dict[Candidate, Failure],
+        tried: int,
+        started: float,
+        holders: Sequence[int] = (),
+    ) -> None:
+        # Ranks with the same key and device make the same entry, and the first of them journals it.
+        writers = {opening.slot: rank for rank, opening in reversed(openings.items()) if rank not in holders}
+        evidence = evidence_of(heat, winner, failures, all_are_finalists=self._deals) | {
+            "ranks": list(self._team.ranks),
+            "timer": self._bench.trials.timer.describe(),
+            "listed": len({candidate for opening in openings.values() for candidate in opening.listed}),
+            "tried": tried,
+            "tuning_s": round(time.monotonic() - started, 4),
+        }
+        outcome = Outcome(
+            winner,
+            self._bench.strategy.value,
+            heat.complete,
+            {str(rank): opening.digest for rank, opening in openings.items()},
+            self._bench.context.stamp_after(max(opening.previous_at_us for opening in openings.values())),
+            uuid.uuid4().hex[:16],
+            len(writers),
+            evidence,
+        )
+        orders = {rank: (outcome, rank in writers.values(), rank in holders) for rank in openings}
+        inner: dict[Slot, Entry] = {}
+        for entries in self._team.ask(Workbench.record, orders).values():
+            merge_into(inner, entries)
+        if inner and len(openings) > 1:
+            self._team.ask_all(Workbench.adopt, list(inner.values()))
+
+
+def _first_failure(replies: dict[int, Any]) -> Failure | None:
+    return next((reply for reply in replies.values() if isinstance(reply, Failure)), None)

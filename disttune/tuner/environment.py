@@ -1,0 +1,62 @@
+"""What an entry was measured on."""
+
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from disttune.cache import Environment
+
+_CPU = torch.device("cpu")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def device_of(values: Iterable[Any]) -> torch.device:
+    """Where an op runs: on the accelerator that holds any of its tensors, else on the CPU."""
+    devices = (tensor.device for value in values for tensor in tensors_in(value))
+    return next((device for device in devices if device.type != "cpu"), _CPU)
+
+
+@functools.cache
+def environment_of(device: torch.device) -> Environment:
+    libraries = f"torch {torch.__version__}"
+    if device.type != "cuda":
+        return Environment(f"cpu: {_cpu_model()}" if device.type == "cpu" else device.type, libraries)
+    libraries += f", cuda {torch.version.cuda}"
+    for distribution in ("triton", "pytorch-triton"):
+        try:
+            libraries += f", triton {importlib.metadata.version(distribution)}"
+            break
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return Environment(f"cuda: {torch.cuda.get_device_name(device)}", libraries)
+
+
+def is_local(environment: Environment) -> bool:
+    """Whether this rank's own CPU or GPU is the one described."""
+    if not environment.device.startswith("cuda"):
+        return environment == environment_of(_CPU)
+    return torch.cuda.is_available() and environment == environment_of(torch.device(torch.cuda.current_device()))
+
+
+def _cpu_model() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        lines = []
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    # Virtual machines often give one name to several generations, and Arm gives none.
+    numbers = [fields[field] for field in ("cpu family", "model", "CPU part") if field in fields]
+    return f"{name} ({'/'.join(numbers)})" if numbers else name

@@ -1,0 +1,45 @@
+"""What an entry says about why its pick won."""
+
+from typing import Any
+
+from disttune.search import Measurement
+from disttune.tuner.call import Candidate
+from disttune.tuner.heat import Heat
+from disttune.tuner.reports import Failure
+
+_FINALISTS_SHOWN = 4
+
+
+def evidence_of(
+    heat: Heat, winner: Candidate, failures: dict[Candidate, Failure], *, all_are_finalists: bool
+) -> dict[str, Any]:
+    measurements = sorted(heat.measurements(), key=lambda measurement: measurement.config != winner)
+    default = next((m for m in measurements if m.config.is_fallback), None)
+    finalists = [m for n, m in enumerate(measurements) if all_are_finalists or n < _FINALISTS_SHOWN or m is default]
+    return {
+        **_summary(measurements[0]),
+        "default_us": None if default is None else round(default.median_us, 3),
+        "verified": heat.unverified_because is None,
+        **({"unverified_because": heat.unverified_because} if heat.unverified_because else {}),
+        "finalists": [
+            {
+                **_names(m.config),
+                **_summary(m),
+                "rank_us": {str(rank): round(us, 3) for rank, us in heat.rank_times_us(m.config).items()},
+            }
+            for m in finalists
+        ],
+        "failures": [{**_names(candidate), **failure._asdict()} for candidate, failure in failures.items()],
+    }
+
+
+def _names(candidate: Candidate) -> dict[str, Any]:
+    return {"runner": candidate.runner, "tactic": candidate.tactic}
+
+
+def _summary(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "time_us": round(measurement.median_us, 3),
+        "margin_us": round(measurement.error_margin_us, 3),
+        "samples": measurement.num_samples,
+    }

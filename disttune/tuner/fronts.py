@@ -1,0 +1,63 @@
+"""The two calls that most programs need."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+
+from disttune.comm import Communicator, connect
+from disttune.comm.communicator import DEFAULT_TIMEOUT_S
+from disttune.log import logger
+from disttune.spec import DistributedTuningStrategy
+from disttune.tuner.autotuner import CACHE_VARIABLE, AutoTuner
+from disttune.tuner.settings import checked_settings
+
+_communicator: Communicator | None = None
+
+
+@contextlib.contextmanager
+def autotune(
+    tune_mode: bool = True,
+    cache_path: str | os.PathLike[str] | None = None,
+    *,
+    strategy: DistributedTuningStrategy | str | None = None,
+    budget_s: float | None = None,
+    skip_ops: Iterable[str] = (),
+    retune: bool = False,
+    tuning_buckets: Iterable[int] | None = None,
+    strict: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+) -> Iterator[None]:
+    """Tune the ops that are called in the block, on any thread. The file is loaded on entry, and saved as it goes."""
+    if cache is not None and cache_path is not None:
+        raise TypeError("autotune takes cache_path or cache, not both")
+    path = cache if cache_path is None else cache_path
+    if path is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+        raise TypeError(f"cache_path must be a path, not {path!r}")
+    settings = checked_settings(tune_mode, strategy, budget_s, skip_ops, retune, tuning_buckets, strict)
+    with AutoTuner.get()._open(settings, path):
+        yield
+
+
+def init(
+    backend: str | None = None,
+    *,
+    tp_size: int | None = None,
+    pp_size: int = 1,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    grace_s: float | None = None,
+) -> Communicator:
+    """Find the job's other ranks, bind this rank's GPU, and attach the process's tuner. Collective, the first time."""
+    global _communicator
+    if _communicator is not None:
+        mapping = _communicator._mapping
+        if tp_size not in (None, mapping.tp_size) or pp_size not in (1, mapping.pp_size):
+            logger.warning("init() has been called already, so the groups stay as they are: %s", mapping)
+        return _communicator
+    comm = _communicator = connect(backend, tp_size, pp_size, timeout_s, grace_s)
+    AutoTuner.get().setup_distributed_state(comm._mapping, comm)
+    # Each rank has read the file if it could see it. Loading together serves the other hosts, and collective ops.
+    path = os.environ.get(CACHE_VARIABLE, "")
+    if comm.world_size > 1 and (path := comm.broadcast(path if os.path.isfile(path) else None)):
+        with autotune(False, path):
+            pass
+    return comm

@@ -1,0 +1,173 @@
+"""One race among candidates, run by a team: first launches, timed rounds, and a check of the leader."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from disttune.comm import DistributedError, name_ranks
+from disttune.search import Measurement, Race
+from disttune.tuner.budget import Deadline
+from disttune.tuner.call import Candidate
+from disttune.tuner.reports import Failure, Verdict, Warming
+from disttune.tuner.team import Team
+
+
+class Station(Protocol):
+    """What a heat needs of each rank."""
+
+    def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming: ...
+    def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]: ...
+    def verify(self, candidate: Candidate) -> Verdict: ...
+
+
+def warm(station: Station, candidates: Sequence[Candidate], limit_s: float) -> Warming:
+    return station.warm(candidates, limit_s)
+
+
+def sample(station: Station, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
+    return station.sample(batch, graph)
+
+
+def verify(station: Station, candidate: Candidate) -> Verdict:
+    return station.verify(candidate)
+
+
+class Heat:
+    """Each candidate is timed by its own set of ranks, and scored by their sample-wise maximum."""
+
+    def __init__(
+        self, team: Team, deadline: Deadline, default: Candidate | None = None, *, lockstep: bool = False
+    ) -> None:
+        self.deadline = deadline
+        self.failures: dict[Candidate, Failure] = {}
+        self.complete = True
+        self.graph = True
+        self.unverified_because: str | None = None
+        self._team, self._default, self._lockstep = team, default, lockstep
+        self._timed_by: dict[Candidate, Sequence[int]] = {}
+        self._entrants: dict[Candidate, int] = {}
+        self._verified: dict[Candidate, str | None] = {}
+        self._samples_us: dict[Candidate, dict[int, list[float]]] = {}
+        self._race = Race(0)
+
+    def enter(self, timed_by: Mapping[Candidate, Sequence[int]], *, whatever_it_takes: bool = False) -> None:
+        """Launch new candidates once, in order, for as long as the budget lasts."""
+        waiting = [candidate for candidate in timed_by if candidate not in self._timed_by]
+        self._timed_by.update(timed_by)
+        while waiting:
+            # Half, because each candidate that is launched needs a timed sample too.
+            limit_s = math.inf if whatever_it_takes else self.deadline.left_s / 2
+            # In lockstep no rank may stop by its own clock.
+            one_by_one = self._lockstep and limit_s < math.inf
+            self._admit(waiting[:1] if one_by_one else waiting, math.inf if one_by_one else limit_s)
+            waiting = [c for c in waiting if c not in self._entrants and c not in self.failures]
+            if waiting:
+                self._race.run(self._sample, lambda: True)
+                if self.deadline.passed():
+                    self.complete = False
+                    return
+
+    def decide(self) -> Candidate | None:
+        """The best candidate that passes on every rank. A leader that fails lets those it had beaten back in."""
+        while True:
+            self.complete &= self._race.run(self._sample, self.deadline.passed)
+            leader = self._leader()
+            if leader is None or self._passes(leader):
+                self.unverified_because = None if leader is None else self._verified[leader]
+                return leader
+
+    def disqualify(self, candidate: Candidate, failure: Failure) -> None:
+        self.failures.setdefault(candidate, failure)
+        if candidate in self._entrants:
+            self._race.disqualify(self._entrants[candidate], RuntimeError(failure))
+
+    def insist_on_events(self) -> None:
+        """Times taken with and without graphs can't be compared, so the race starts over."""
+        if self.graph:
+            self.graph = False
+            self._restart()
+
+    def measurements(self) -> list[Measurement]:
+        """Best first. Each one's `config` is its candidate."""
+        candidates = list(self._entrants)
+        return [self._race.measurement(index, candidates[index]) for index in self._race.ranking()]
+
+    def rank_times_us(self, candidate: Candidate) -> dict[int, float]:
+        return {rank: statistics.median(times) for rank, times in self._samples_us[candidate].items()}
+
+    @property
+    def tried(self) -> set[Candidate]:
+        return {*self._entrants, *self.failures}
+
+    def __contains__(self, candidate: Candidate) -> bool:
+        return candidate in self._timed_by
+
+    def _admit(self, candidates: Sequence[Candidate], limit_s: float) -> None:
+        shares = self._shares(candidates)
+        replies = self._team.ask(warm, {rank: (share, limit_s) for rank, share in shares.items()})
+        known = len(self._entrants)
+        for candidate in candidates:
+            results = [replies[rank].results for rank in self._timed_by[candidate]]
+            if failure := next(filter(None, (result.get(candidate) for result in results)), None):
+                self.failures[candidate] = failure
+            elif all(candidate in result for result in results):
+                self._entrants[candidate] = len(self._entrants)
+        if known:
+            self._race.add(len(self._entrants) - known)
+        else:
+            self._restart()
+        if not all(reply.graph for reply in replies.values()):
+            self.insist_on_events()
+
+    def _restart(self) -> None:
+        default = None if self._default is None else self._entrants.get(self._default)
+        self._race = Race(len(self._entrants), default=default)
+        self._samples_us = defaultdict(lambda: defaultdict(list))
+        for candidate, failure in self.failures.items():
+            self.disqualify(candidate, failure)
+
+    def _shares(self, candidates: Sequence[Candidate]) -> dict[int, list[Candidate]]:
+        shares = defaultdict(list)
+        for candidate in candidates:
+            for rank in self._timed_by[candidate]:
+                shares[rank].append(candidate)
+        return shares
+
+    def _sample(self, indexes: list[int]) -> list[float | BaseException]:
+        candidates = list(self._entrants)
+        batch = [candidates[index] for index in indexes]
+        replies = self._team.ask(sample, {rank: (share, self.graph) for rank, share in self._shares(batch).items()})
+        streams = {rank: iter(reply) for rank, reply in replies.items()}
+        return [self._reduce(c, {rank: next(streams[rank]) for rank in self._timed_by[c]}) for c in batch]
+
+    def _reduce(self, candidate: Candidate, results: dict[int, Any]) -> float | BaseException:
+        for result in results.values():
+            if isinstance(result, Failure):
+                return RuntimeError(self.failures.setdefault(candidate, result))
+        for rank, time_us in results.items():
+            self._samples_us[candidate][rank].append(time_us)
+        return float(max(results.values()))
+
+    def _leader(self) -> Candidate | None:
+        ranking = self._race.ranking()
+        if not ranking:
+            return None
+        default = None if self._default is None else self._entrants.get(self._default)
+        keeps_place = default is not None and default in ranking and not self._race.clearly_faster(ranking[0], default)
+        return self._default if keeps_place else list(self._entrants)[ranking[0]]
+
+    def _passes(self, candidate: Candidate) -> bool:
+        if candidate in self._verified:
+            return True
+        verdicts = self._team.ask_all(verify, candidate)
+        raised = [rank for rank, verdict in verdicts.items() if verdict.fallback_raised]
+        if self._lockstep and 0 < len(raised) < len(verdicts):
+            cause = verdicts[raised[0]].skipped_because
+            raise DistributedError(f"a collective op's ranks are out of step: on {name_ranks(raised)} only, {cause}")
+        if failure := next(filter(None, (verdict.failure for verdict in verdicts.values())), None):
+            self.disqualify(candidate, failure)
+            return False
+        self._verified[candidate] = next(filter(None, (v.skipped_because for v in verdicts.values())), None)
+        return True

@@ -1,0 +1,26 @@
+"""The record behind the closing table."""
+
+from dataclasses import dataclass, field
+
+from disttune.cache import Entry, Slot, merge_into
+
+
+@dataclass
+class Ledger:
+    """What a run has settled. On rank 0, once the run has ended, that of all ranks."""
+
+    entries: dict[Slot, Entry] = field(default_factory=dict)
+    tuned: set[Slot] = field(default_factory=set)
+    untuned: dict[str, str] = field(default_factory=dict)  # the reason, by op
+    tuning_s: float = 0.0  # on the rank that spent most
+
+    def note(self, entry: Entry, *, tuned: bool) -> None:
+        self.entries[entry.slot] = entry
+        if tuned:
+            self.tuned.add(entry.slot)
+
+    def include(self, other: "Ledger") -> None:
+        merge_into(self.entries, other.entries.values())
+        self.tuned |= other.tuned
+        self.untuned = other.untuned | self.untuned
+        self.tuning_s = max(self.tuning_s, other.tuning_s)

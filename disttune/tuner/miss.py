@@ -1,0 +1,133 @@
+"""What a call does while tuning: check what was loaded, find out who tunes with it, and run the contest."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from disttune.comm import Apart, Channel, DistributedError, Together
+from disttune.spec import DistributedTuningStrategy as Strategy
+from disttune.spec.identity import digest
+from disttune.spec.inputs import checked_index
+from disttune.spec.space import Bucket
+from disttune.tuner.budget import Deadline
+from disttune.tuner.call import Call
+from disttune.tuner.contest import Contest
+from disttune.tuner.context import Context
+from disttune.tuner.guard import random_state_kept
+from disttune.tuner.team import Team
+from disttune.tuner.workbench import Workbench
+
+_STRICT = (Strategy.BROADCAST, Strategy.MERGE)
+
+
+def tune_call(call: Call, context: Context) -> bool:
+    """Settle every bucket of `call`. Returns whether the same call can skip this from now on."""
+    _check_indexes(call)
+    config, state = call.config, context.state
+    strategy = Strategy.MERGE if config.collective else config.distributed_tuning_strategy or context.settings.strategy
+    group = state.group_of(config)
+    bench = Workbench(call, context, strategy or Strategy.INDEPENDENT, group)
+    picks = {bucket: bench.settled_pick(bucket) for bucket in bench.space.buckets()}
+    outer = state.benches[-1] if state.benches else None
+    if not bench.lockstep and None in picks.values():
+        with _working(bench):
+            for bucket in [bucket for bucket, pick in picks.items() if pick is None]:
+                bench.check_alone(bucket)
+                picks[bucket] = bench.settled_pick(bucket)
+    missing = [bucket for bucket, pick in picks.items() if pick is None]
+    is_strict = strategy in _STRICT and len(group) > 1
+    if not missing and (outer is not None or not is_strict):
+        return not is_strict
+    if outer is not None and bench.lockstep and not outer.lockstep:
+        raise DistributedError(
+            f"{outer.call.op!r} calls the collective op {call.op!r}, so it needs collective=True too"
+        )
+    # Inside another op's tactic, the other ranks are busy with tactics of their own.
+    if len(group) == 1 or bench.strategy is Strategy.INDEPENDENT or (outer is not None and not bench.lockstep):
+        _run(bench, None, missing, context.budget.left_s)
+    elif is_strict:
+        _tune_strictly(bench, picks)
+    else:
+        _tune_forgivingly(bench, missing)
+    return not is_strict
+
+
+def _tune_strictly(bench: Workbench, picks: dict[Bucket, Any]) -> None:
+    call, context = bench.call, bench.context
+    kind = "collective" if bench.lockstep else bench.strategy.name
+    doing = f"tuning {call.op!r} ({kind}, {len(bench.space.current)} dynamic)"
+    together = context.session.meeting(call.config).summon(doing, (picks, context.budget.left_s))
+    views: dict[Bucket, set[Any]] = {}
+    for their_picks, _ in together.notes:
+        for bucket, pick in their_picks.items():
+            views.setdefault(bucket, set()).add(pick)
+    # Every rank reads the same notes, and so comes to the same list.
+    if unsettled := sorted(bucket for bucket, seen in views.items() if None in seen or len(seen) > 1):
+        _run(bench, together.channel, unsettled, min(left_s for _, left_s in together.notes))
+
+
+def _tune_forgivingly(bench: Workbench, missing: list[Bucket]) -> None:
+    call, context = bench.call, bench.context
+    keys = [bench.place(bucket)[0] for bucket in missing]
+    doing = f"tuning {call.op!r} at {keys[-1].shapes}"
+    met: Together | Apart = context.session.meeting(call.config).invite(
+        digest(repr(keys)), doing, context.budget.left_s
+    )
+    if isinstance(met, Together):
+        _run(bench, met.channel, missing, min(met.notes))
+        return
+    context.state.stats.of(call.op).tuned_alone += 1
+    context.notices.warn(("alone", call.op), "rank %d tunes %r alone: %s", bench.rank, call.op, met.reason)
+    _run(bench, None, missing, context.budget.left_s)
+
+
+def _run(bench: Workbench, channel: Channel | None, buckets: Sequence[Bucket], budget_s: float) -> None:
+    doing = f"tuning {bench.call.op!r}"
+    team = Team(bench, bench.rank if channel is None else channel.post.rank, channel, doing)
+    bench.rank, started = team.rank, time.monotonic()
+    try:
+        with bench.context.budget.spending(), _working(bench):
+            if team.leads:
+                Contest(team, bench, Deadline(budget_s)).run(buckets)
+                team.dismiss()
+            else:
+                team.follow()
+    except BaseException as error:
+        if channel is not None:  # the others are waiting for this rank, whether or not its caller carries on
+            bench.context.session.abort(doing, error)
+        raise
+    finally:
+        elapsed_s = time.monotonic() - started
+        bench.context.state.stats.of(bench.call.op).tuning_s += elapsed_s
+        bench.context.session.ledger.tuning_s += 0.0 if bench.context.state.benches else elapsed_s
+
+
+@contextlib.contextmanager
+def _working(bench: Workbench) -> Iterator[None]:
+    session, benches = bench.context.session, bench.context.state.benches
+    earlier = session.note_work(f"tuning {bench.call.op!r}")
+    benches.append(bench)
+    try:
+        with random_state_kept(bench.call.device), torch.no_grad():
+            try:
+                yield
+            finally:
+                bench.close(quietly=True)  # only still open after an error, which matters more than a second one
+    finally:
+        benches.pop()
+        session.note_work(earlier)
+
+
+def _check_indexes(call: Call) -> None:
+    """A mistake in the config is the caller's to see, unlike a failure to build inputs, which is survived."""
+    config = call.config
+    named = [("tensor_initializers", index) for index, _ in config.tensor_initializers]
+    if config.inputs_pre_hook is None:
+        named += [("mutates", index) for index in config.mutates] + [("scratch", index) for index in config.scratch]
+    for name, index in named:
+        checked_index(index, call.inputs, name)
+    if "tactic" in call.kwargs:
+        raise TypeError(f"choose_one got a 'tactic' kwarg for {call.op!r}, but choosing the tactic is its job")

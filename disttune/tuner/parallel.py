@@ -1,0 +1,106 @@
+"""`PARALLEL`: each candidate is compiled and raced on one rank, and a few finalists meet on all."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from disttune.tuner.call import Candidate
+from disttune.tuner.heat import Heat
+from disttune.tuner.reports import Failure
+from disttune.tuner.team import Team
+from disttune.tuner.workbench import Workbench
+
+FINALISTS = 3
+_SCREENING_SHARE = 0.75  # of what is left of the budget
+_CHALLENGE_BELOW = 0.85  # of the leader's time
+_CHALLENGES = 2
+
+
+class DealtSearch:
+    """Fills `finals`. `owners` remembers who compiled what, so that the next bucket is dealt the same way."""
+
+    def __init__(
+        self,
+        team: Team,
+        finals: Heat,
+        timed_by: Mapping[Candidate, Sequence[int]],
+        default: Candidate | None,
+        owners: dict[Candidate, int],
+    ) -> None:
+        self._team, self._finals, self._timed_by, self._default, self._owners = team, finals, timed_by, default, owners
+        self._screened_us: dict[Candidate, float] = {}
+        self.failures: dict[Candidate, Failure] = {}
+        self.tried: set[Candidate] = set()
+
+    def run(self) -> None:
+        # The default runs on every rank anyway, as the reference.
+        dealt = [candidate for candidate in self._timed_by if candidate != self._default]
+        if len(dealt) <= FINALISTS:
+            self._finals.enter(self._timed_by)
+            return
+        shares, winner = self._deal(dealt), None
+        while True:
+            failures_before = len(self._finals.failures)
+            self._screen(shares)
+            hurried = self._finals.deadline.passed() or not self._finals.complete
+            leaders = sorted(self._screened_us, key=self._screened_us.__getitem__)[: 1 if hurried else FINALISTS]
+            winner = self._promote([self._default, *leaders] if self._default else leaders)
+            # A finalist that failed elsewhere may have knocked out better ones at home.
+            if len(self._finals.failures) == failures_before or self._finals.deadline.passed():
+                break
+        if winner is None and self._screened_us.keys() - self._finals.tried:
+            self._finals.complete = False
+        for _ in range(_CHALLENGES):
+            if winner is None or self._finals.deadline.passed() or not (challengers := self._challengers(winner)):
+                break
+            winner = self._promote(challengers)
+
+    def _deal(self, candidates: list[Candidate]) -> dict[int, list[Candidate]]:
+        kept = {c: self._owners[c] for c in candidates if self._owners.get(c) in self._timed_by[c]}
+        load = Counter(kept.values())
+        shares = defaultdict(list)
+        for candidate in candidates:
+            if candidate not in kept:
+                self._owners[candidate] = min(self._timed_by[candidate], key=load.__getitem__)
+                load[self._owners[candidate]] += 1
+            shares[self._owners[candidate]].append(candidate)
+        return shares
+
+    def _screen(self, shares: dict[int, list[Candidate]]) -> None:
+        limit_s = self._finals.deadline.left_s * _SCREENING_SHARE
+        orders = {rank: (share, self._finals.failures, limit_s) for rank, share in shares.items()}
+        self._screened_us = {}
+        for screening in self._team.ask(Workbench.screen, orders).values():
+            self._screened_us.update(screening.times_us)
+            self.failures.update(screening.failures)
+            self.tried.update(screening.times_us, screening.failures)
+            self._finals.complete &= screening.complete
+            if not screening.graph:
+                self._finals.insist_on_events()
+
+    def _promote(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        self._finals.enter({candidate: self._timed_by[candidate] for candidate in candidates}, whatever_it_takes=True)
+        return self._finals.decide()
+
+    def _challengers(self, winner: Candidate) -> list[Candidate]:
+        """Candidates that lost only because their rank is slow, or because the finalists are slow on another."""
+        slowness = self._slowness()
+        slowest = max(slowness.values(), default=1.0)
+        bar_us = _CHALLENGE_BELOW * max(self._finals.rank_times_us(winner).values())
+        hoped_us = {
+            candidate: time_us * slowest / slowness.get(self._owners[candidate], slowest)
+            for candidate, time_us in self._screened_us.items()
+            if candidate not in self._finals
+        }
+        return sorted((c for c in hoped_us if hoped_us[c] < bar_us), key=hoped_us.__getitem__)[:FINALISTS]
+
+    def _slowness(self) -> dict[int, float]:
+        """How long each rank takes over the finalists, relative to the others."""
+        ratios = defaultdict(list)
+        for measurement in self._finals.measurements():
+            times_us = self._finals.rank_times_us(measurement.config)
+            if len(times_us) == len(self._team.ranks) and min(times_us.values()) > 0:
+                typical_us = statistics.geometric_mean(times_us.values())
+                for rank, time_us in times_us.items():
+                    ratios[rank].append(time_us / typical_us)
+        return {rank: statistics.median(values) for rank, values in ratios.items()}

@@ -1,0 +1,66 @@
+"""What ranks tell the leader while they tune a bucket, and what it tells them. Failures travel as data."""
+
+from typing import Any, NamedTuple
+
+from disttune.log import describe_error
+from disttune.tuner.call import Candidate
+
+
+class Failure(NamedTuple):
+    rank: int
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, rank: int, error: BaseException) -> "Failure":
+        kind, _, message = describe_error(error).partition(": ")
+        return cls(rank, kind, message)
+
+    def __str__(self) -> str:
+        return f"{self.kind} on rank {self.rank}: {self.message}"
+
+
+class Opening(NamedTuple):
+    """A rank has built a bucket's inputs."""
+
+    listed: list[Candidate]
+    digest: str  # of `listed`
+    slot: str  # equal for ranks whose entries would be the same one
+    held: Candidate | None  # the pick of an entry that still holds
+    previous: Candidate | None  # the pick of any entry, however stale or unfinished
+    previous_at_us: int
+
+
+class Warming(NamedTuple):
+    """First launches. Candidates that the budget didn't reach are missing."""
+
+    results: dict[Candidate, Failure | None]
+    graph: bool
+
+
+class Verdict(NamedTuple):
+    failure: Failure | None
+    skipped_because: str | None = None
+    fallback_raised: bool = False
+
+
+class Screening(NamedTuple):
+    """A rank has raced its share of the candidates."""
+
+    times_us: dict[Candidate, float]
+    failures: dict[Candidate, Failure]
+    complete: bool
+    graph: bool
+
+
+class Outcome(NamedTuple):
+    """The same on every rank, which each makes its own entry from."""
+
+    winner: Candidate
+    strategy: str
+    complete: bool
+    candidates: dict[str, str]
+    tuned_at_us: int
+    tuning_id: str
+    parts: int
+    evidence: dict[str, Any]

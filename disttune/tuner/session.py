@@ -1,0 +1,203 @@
+"""What the ranks do together when they enter and leave `autotune`, and the file that it saves to."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from disttune.cache import CacheError, CacheWriter, Entry, Slot, check_writable, merge_into, read_cache
+from disttune.comm import Address, Channel, Communicator, DistributedError, Meeting
+from disttune.comm.channel import blame
+from disttune.log import logger
+from disttune.spec import TuningConfig
+from disttune.tuner.call import Candidate
+from disttune.tuner.ledger import Ledger
+from disttune.tuner.profiling_cache import read_existing
+from disttune.tuner.settings import Settings, joint_settings
+from disttune.tuner.state import TunerState
+
+
+class Session:
+    def __init__(
+        self, state: TunerState, tunes: bool, path: str | os.PathLike[str] | None, outer: "Session | None"
+    ) -> None:
+        self.tunes = tunes
+        self.comm: Communicator = state.comm if tunes or path is not None else Communicator()
+        if outer is not None and outer.comm.world_size > 1:
+            self.comm = outer.comm
+        self.ledger: Ledger = outer.ledger if outer else Ledger()
+        self.owners: dict[Any, dict[Candidate, int]] = {}
+        self._state, self._path = state, path
+        self._post, self._ranks = self.comm._post, range(self.comm.world_size)
+        self._outer = outer if outer is not None and outer.comm is self.comm else None
+        self._writer: CacheWriter | None = None
+        self._synced: dict[Slot, Entry] = {}
+        self._meetings: dict[tuple[str, ...], Meeting] = {}
+        self._guest_meetings: list[Meeting] = []
+        self._guests: dict[Communicator, Address] = {}
+        self._exits = contextlib.ExitStack()
+        self._inner_sessions = 0
+        if self._outer is None:
+            self.comm._contexts += 1
+            self._scope: Address = ("autotune", self.comm._contexts)
+            self._post.forget(("autotune", self.comm._contexts - 1))  # letters that came too late for it
+        else:
+            self._outer._inner_sessions += 1
+            self._scope = (*self._outer._scope, "inner", self._outer._inner_sessions)
+        self._channel = Channel(self._post, self._ranks, (*self._scope, "world"))
+
+    @contextlib.contextmanager
+    def opened(self, wishes: Settings) -> Iterator[Settings]:
+        """Load on entry, and save on exit. An exception on any rank is raised on all, but this one never waits."""
+        process = os.getpid()  # a forked child that unwinds through here isn't a rank
+        with self._exits:
+            self._exits.callback(self._post.forget, self._scope)
+            self._exits.enter_context(self._post.answering())
+            try:
+                settings = self._enter(wishes)
+                if not self.tunes:
+                    self.close()  # serving is inert
+                yield settings
+                if self.tunes and os.getpid() == process:
+                    self._leave()
+            except BaseException as error:
+                if self.tunes and os.getpid() == process:
+                    self._salvage(error)
+                raise
+
+    def meeting(self, config: TuningConfig) -> Meeting:
+        group = self._state.group_of(config)
+        if group not in self._meetings:
+            # The job's own communicator also knows who has left, so it serves any group that lies within the job.
+            comm = self.comm if set(group) <= set(self.comm._processes) else self._state.comm_of(config)
+            scope = self._scope if comm is self.comm else self._visit(comm)
+            members = sorted(comm._processes.index(process) for process in group)
+            self._meetings[group] = Meeting(comm._post, members, scope, comm._grace_s)
+            if comm is not self.comm:
+                self._guest_meetings.append(self._meetings[group])
+        return self._meetings[group]
+
+    def note_work(self, doing: str | None) -> str | None:
+        for comm in self._guests:
+            comm._post.note_work(doing)
+        return self._post.note_work(doing)
+
+    def journal(self, entries: list[Entry]) -> None:
+        if self._writer is not None:
+            self._writer.add(entries)
+
+    def abort(self, doing: str, error: BaseException) -> None:
+        for comm, scope in ((self.comm, self._scope), *self._guests.items()):
+            comm._post.abort(range(comm.world_size), scope, blame(comm.rank, doing, error))
+
+    def stop_saving(self) -> None:
+        """The process is about to end. Rank 0 folds the journals that it can see into the file. Any thread may call."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with contextlib.closing(writer):
+                if writer.owns_file:
+                    writer.save(())
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def _visit(self, comm: Communicator) -> Address:
+        if comm not in self._guests:
+            comm._visits += 1
+            self._guests[comm] = scope = ("guest", comm._visits)
+            self._exits.callback(comm._post.forget, scope)
+            self._exits.enter_context(comm._post.answering())
+        return self._guests[comm]
+
+    def _enter(self, wishes: Settings) -> Settings:
+        leftovers: list[Entry] = []
+        if self._path is not None and (self.tunes or self.comm.rank != 0):
+            writer = CacheWriter(self._path, owns_file=self.comm.rank == 0)
+            self._exits.callback(writer.close)
+            self._writer = writer if self.tunes else None
+            if self.comm.rank != 0:  # this host may have journals that rank 0 can't see
+                with contextlib.suppress(CacheError):
+                    leftovers = writer.leftovers()
+        # On the outer session's channel, a rank that is leaving that one instead is noticed at once.
+        channel = self._channel if self._outer is None else self._outer._channel
+        step = f"entering autotune() to {'tune' if self.tunes else 'load a cache'}"
+        held = self._state.table.all() if self.comm.world_size > 1 else []
+        answer = channel.exchange_each(step, (wishes, held, leftovers), self._load)
+        if isinstance(answer, CacheError):
+            self._writer = None
+            raise answer
+        settings, shared, own = answer
+        entries = [*(pickle.loads(shared) if isinstance(shared, bytes) else shared), *own]
+        self._state.table.put(entries)
+        if self.comm.rank != 0:
+            self._synced = {entry.slot: entry for entry in entries}
+        if self.comm.world_size > 1 and any(entry.group_size is not None for entry in entries):
+            accepted = self._state.table.acceptable_collectives()
+            agreed = self._channel.exchange("agreeing on collective ops", accepted, self._tally)
+            self._state.table.note_acceptance(agreed, replace=True)
+        return Settings(*settings)._replace(strict=wishes.strict)
+
+    def _load(self, offers: list[tuple[Settings, list[Entry], list[Entry]]]) -> list[Any]:
+        settings = joint_settings([wishes for wishes, _, _ in offers])
+        stored: dict[Slot, Entry] = {}
+        earlier = self.note_work("reading the cache")
+        try:
+            if self._path is not None and self.tunes:
+                check_writable(self._path)
+            if self._path is not None:
+                merge_into(stored, (read_cache if self.tunes else read_existing)(self._path))
+        except CacheError as error:
+            return [error] * len(offers)
+        finally:
+            self.note_work(earlier)
+        for rank, (_, held, leftovers) in enumerate(offers):
+            merge_into(self._synced, (entry if entry.rank is None else entry._replace(rank=rank) for entry in held))
+            merge_into(stored, leftovers)
+        self._synced.update(stored)
+        shared: Any = [entry for entry in self._synced.values() if entry.rank is None]
+        own: dict[int | None, list[Entry]] = {}
+        for entry in self._synced.values():
+            own.setdefault(entry.rank, []).append(entry)
+        pickled = pickle.dumps(shared) if len(offers) > 1 else None  # once, not for each rank
+        return [(settings, pickled if rank else shared, own.get(rank, [])) for rank in range(len(offers))]
+
+    def _tally(self, accepted: list[set[str]]) -> dict[str, frozenset[str]]:
+        by_rank = list(zip(self.comm._processes, accepted, strict=True))
+        return {name: frozenset(p for p, names in by_rank if name in names) for name in set().union(*accepted)}
+
+    def _leave(self) -> None:
+        if cause := self._post.abort_cause(self._scope):
+            raise DistributedError(cause)
+        Meeting.turn_away(self._post, self._scope)
+        for meeting in self._guest_meetings:
+            meeting.leave()
+        news = [entry for entry in self._state.table.all() if self._synced.get(entry.slot) is not entry]
+        saved = self._channel.exchange("leaving autotune()", (news, self.ledger), self._save, patient=True)
+        if saved:
+            if self._writer is not None:
+                self._writer.discard()
+            # So that no rank goes on while another's journal is still beside the file.
+            self._channel.exchange("finishing the cache", None, list)
+
+    def _save(self, offers: list[tuple[list[Entry], Ledger]]) -> bool:
+        for news, ledger in offers:
+            merge_into(self._synced, news)
+            if ledger is not self.ledger:
+                self.ledger.include(ledger)
+        if self._writer is None:
+            return False
+        earlier = self.note_work("writing the cache")
+        try:
+            self._writer.save(self._synced.values())
+        finally:
+            self.note_work(earlier)
+        return True
+
+    def _salvage(self, error: BaseException) -> None:
+        self.abort("inside autotune()", error)
+        if self._writer is not None and self._writer.owns_file and not isinstance(error, CacheError):
+            try:
+                self._writer.save([*self._synced.values(), *self._state.table.all()])
+            except CacheError as problem:
+                logger.warning("%s; the finished entries stay in the journal beside it", problem)

@@ -1,0 +1,45 @@
+"""What a tuner keeps between calls, shared with its contexts."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from disttune.comm import Communicator
+from disttune.comm.mapping import Mapping, tensor_parallel_group
+from disttune.log import Notices
+from disttune.spec import TuningConfig
+from disttune.tuner.stats import Statistics
+from disttune.tuner.table import EntryTable
+
+if TYPE_CHECKING:
+    from disttune.tuner.workbench import Workbench
+
+Progress = Callable[[str, int, int], None]  # the op, and how many of how many buckets are done
+
+
+def no_progress(op: str, done: int, total: int) -> None:
+    pass
+
+
+class TunerState:
+    def __init__(self) -> None:
+        self.table = EntryTable()
+        self.stats = Statistics()
+        self.notices = Notices()
+        self.progress: Progress = no_progress
+        self.isolate_s: float | None = None  # for ops whose config has no timeout_s
+        self.benches: list[Workbench] = []  # the ops being tuned, outermost first
+        self.attach(Mapping(), Communicator())
+
+    def attach(self, mapping: Mapping, comm: Communicator) -> None:
+        self.comm = comm
+        self._group = tuple(comm._processes[rank] for rank in tensor_parallel_group(mapping))
+        self.table.invalidate()
+
+    def comm_of(self, config: TuningConfig) -> Communicator:
+        if config.comm is not None and not isinstance(config.comm, Communicator):
+            raise TypeError(f"TuningConfig's comm must be an MPIDist or TorchDist, not {type(config.comm).__name__}")
+        return config.comm or self.comm
+
+    def group_of(self, config: TuningConfig) -> tuple[str, ...]:
+        """The processes that tune an op together."""
+        return self._group if config.comm is None else self.comm_of(config)._processes

@@ -1,0 +1,59 @@
+"""What a tuner has done, for each op."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from disttune.cache import Shapes
+
+_MAX_MISS_SHAPES = 256
+
+
+@dataclass
+class OpStats:
+    hits: int = 0
+    misses: int = 0
+    miss_shapes: Counter[Shapes] = field(default_factory=Counter)  # the first 256 that differ
+    failures: int = 0  # candidates that raised or were rejected, on any rank of the group
+    samples: int = 0  # timed on this rank
+    tuning_s: float = 0.0
+    tuned: int = 0  # buckets
+    untuned: int = 0  # buckets left with the fallback, by a failure or the budget
+    unverified: int = 0  # buckets whose pick couldn't be checked
+    tuned_alone: int = 0  # PARALLEL misses that the group didn't share
+
+    def count_miss(self, shapes: Shapes) -> None:
+        self.misses += 1
+        if shapes in self.miss_shapes or len(self.miss_shapes) < _MAX_MISS_SHAPES:
+            self.miss_shapes[shapes] += 1
+
+
+class Statistics(Mapping[str, OpStats]):
+    """By the op's name."""
+
+    def __init__(self) -> None:
+        self._ops: dict[str, OpStats] = {}
+
+    def of(self, op: str) -> OpStats:
+        return self._ops.get(op) or self._ops.setdefault(op, OpStats())
+
+    def __getitem__(self, op: str) -> OpStats:
+        return self._ops[op]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._ops))
+
+    def __len__(self) -> int:
+        return len(self._ops)
+
+    def __repr__(self) -> str:
+        return f"Statistics({self._ops!r})"
+
+    def __str__(self) -> str:
+        lines = []
+        for op, stats in sorted(self.items()):
+            counts = ("hits", "misses", "tuned", "untuned", "unverified", "tuned_alone", "failures", "samples")
+            listed = ", ".join(f"{getattr(stats, name)} {name.replace('_', ' ')}" for name in counts)
+            lines.append(f"{op}: {listed}, {stats.tuning_s:.3f} s tuning")
+            lines.extend(f"  missed {shapes} {count} time(s)" for shapes, count in list(stats.miss_shapes.items()))
+        return "\n".join(lines) or "no calls so far"

@@ -1,0 +1,85 @@
+"""The entries that one rank holds in memory."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from disttune.cache import Entry, Environment, Key
+from disttune.spec import DistributedTuningStrategy
+from disttune.tuner.environment import is_local
+
+Place = tuple[Key, Environment, int | None]  # the last is the size of a collective op's group
+
+INDEPENDENT = DistributedTuningStrategy.INDEPENDENT.value
+
+
+def place_of(entry: Entry) -> Place:
+    return entry.key, entry.environment, entry.group_size
+
+
+class EntryTable:
+    """Entries for any rank, and this rank's own. Reading needs no lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._shared: dict[Place, Entry] = {}
+            self._own: dict[Place, Entry] = {}
+            self._accepted_by: dict[str, frozenset[str]] = {}
+            self.roundings: dict[str, frozenset[tuple[int, ...]]] = {}
+            self.already_run: set[tuple[Place, str]] = set()
+            self.invalidate()
+
+    def invalidate(self) -> None:
+        """Remembered lookups are good only while `generation` is the same object."""
+        self.generation = object()
+
+    def find(self, place: Place, *, own_too: bool = True) -> Entry | None:
+        shared, own = self._shared.get(place), self._own.get(place) if own_too else None
+        if shared is None or own is None:
+            return shared or own
+        return own if shared.strategy == INDEPENDENT or own.tuned_at_us >= shared.tuned_at_us else shared
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        with self._lock:
+            for entry in entries:
+                (self._shared if entry.rank is None else self._own)[place_of(entry)] = entry
+                known = self.roundings.get(entry.key.op, frozenset())
+                if entry.round_up_to and entry.round_up_to not in known:
+                    self.roundings[entry.key.op] = known | {entry.round_up_to}
+            self.invalidate()
+
+    def drop(self, place: Place) -> None:
+        with self._lock:
+            self._shared.pop(place, None)
+            self._own.pop(place, None)
+            self.invalidate()
+
+    def all(self) -> list[Entry]:
+        with self._lock:
+            return [*self._shared.values(), *self._own.values()]
+
+    def in_use(self) -> list[Entry]:
+        """One entry for each place."""
+        with self._lock:
+            return [entry for entry in self.all() if self.find(place_of(entry)) is entry]
+
+    def acceptable_collectives(self) -> set[str]:
+        """The tunings of collective ops of which no part is missing, and one is for this rank's device."""
+        entries = [entry for entry in self.all() if entry.group_size is not None]
+        parts = Counter(entry.tuning_id for entry in entries)
+        return {e.tuning_id for e in entries if parts[e.tuning_id] == e.parts and is_local(e.environment)}
+
+    def note_acceptance(self, processes_by_tuning: Mapping[str, frozenset[str]], *, replace: bool = False) -> None:
+        with self._lock:
+            known = {} if replace else self._accepted_by
+            merged = {name: known.get(name, frozenset()) | more for name, more in processes_by_tuning.items()}
+            self._accepted_by = {**known, **merged}
+            self.invalidate()
+
+    def is_accepted(self, entry: Entry, processes: Sequence[str]) -> bool:
+        """A collective pick that only some members use is a deadlock, so all of them must have accepted it."""
+        return len(processes) == 1 or self._accepted_by.get(entry.tuning_id, frozenset()).issuperset(processes)

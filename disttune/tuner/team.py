@@ -1,0 +1,47 @@
+"""The ranks that tune a call together. The first gives the orders, so there is only one view of the search."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from disttune.comm import Channel
+
+Reply = TypeVar("Reply")
+
+
+class Team:
+    """An order is a method of `worker`, which each rank calls on its own one. Without a channel, a team of one."""
+
+    def __init__(self, worker: Any, rank: int, channel: Channel | None = None, doing: str = "") -> None:
+        self.rank = rank
+        self.ranks = channel.members if channel else (rank,)
+        self.leads = rank == self.ranks[0]
+        self._worker = worker
+        self._channel = channel
+        self._doing = doing
+
+    def ask(self, order: Callable[..., Reply], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Reply]:
+        """One round: the ranks in `arguments` carry out the order at the same time."""
+        if self._channel is None or set(arguments) <= {self.rank}:
+            return {rank: order(self._worker, *own) for rank, own in arguments.items()}
+        letters = {id(own): (order, own) for own in (None, *arguments.values())}  # equal orders are pickled once
+        self._channel.answer([letters[id(arguments.get(rank))] for rank in self.ranks])
+        replies = self._carry_out(order, arguments.get(self.rank))
+        return {rank: reply for rank, reply in zip(self.ranks, replies, strict=True) if rank in arguments}
+
+    def ask_all(self, order: Callable[..., Reply], *arguments: Any) -> dict[int, Reply]:
+        return self.ask(order, dict.fromkeys(self.ranks, arguments))
+
+    def dismiss(self) -> None:
+        if self._channel is not None:
+            self._channel.answer([None] * len(self.ranks))
+
+    def follow(self) -> None:
+        """Carry out the leader's orders until it dismisses the team."""
+        assert self._channel is not None
+        while (letter := self._channel.receive(self._doing)) is not None:
+            self._carry_out(*letter)
+
+    def _carry_out(self, order: Callable[..., Any], arguments: tuple[Any, ...] | None) -> list[Any]:
+        assert self._channel is not None
+        reply = None if arguments is None else order(self._worker, *arguments)
+        return self._channel.gather(f"{self._doing} ({order.__name__})", reply)

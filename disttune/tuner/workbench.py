@@ -1,0 +1,234 @@
+"""One rank's side of tuning a call: the orders that open, settle and record its buckets."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from disttune.cache import Entry, decode_tactic
+from disttune.spec import DistributedTuningStrategy
+from disttune.spec.identity import digest
+from disttune.spec.space import Bucket
+from disttune.timing import DeviceLostError
+from disttune.tuner.call import Call, Candidate
+from disttune.tuner.guard import InputChangedError
+from disttune.tuner.reports import Failure, Opening, Outcome, Screening, Verdict, Warming
+from disttune.tuner.table import Place
+from disttune.tuner.trials import TacticTypeError, Trials
+
+if TYPE_CHECKING:
+    from disttune.tuner.context import Context
+
+_FATAL = (DeviceLostError, InputChangedError, TacticTypeError)
+
+
+class Workbench:
+    def __init__(
+        self, call: Call, context: "Context", strategy: DistributedTuningStrategy, group: Sequence[str]
+    ) -> None:
+        self.call, self.context, self.strategy, self.group = call, context, strategy, group
+        self.rounding = context.settings.tuning_buckets if call.config.dynamic_tensor_specs else ()
+        self.space = call.space(self.rounding)
+        self.rank = context.rank
+        self.lockstep = call.config.collective and len(group) > 1
+        self._state = context.state
+        self._stats = context.state.stats.of(call.op)
+        self._is_independent = strategy is DistributedTuningStrategy.INDEPENDENT
+        self._trials: Trials | None = None
+        self._place: Place
+
+    def place(self, bucket: Bucket) -> Place:
+        size = len(self.group) if self.call.config.collective else None
+        return self.call.key(self.space, bucket), self.call.environment, size
+
+    def entry_at(self, place: Place) -> Entry | None:
+        # A pick that this rank made for itself is no answer for a group.
+        return self._state.table.find(place, own_too=self._is_independent or len(self.group) == 1)
+
+    def settled_pick(self, bucket: Bucket) -> Candidate | str | None:
+        """The pick that this context has tuned or checked, a mark if it has given up, or else None."""
+        place = self.place(bucket)
+        entry = self.entry_at(place)
+        if entry is not None and self.context.is_settled(place, entry, self.rounding):
+            return Candidate.picked_in(entry)
+        return "given up" if place in self.context.given_up else None
+
+    def check_alone(self, bucket: Bucket) -> None:
+        """Settle a loaded entry if it was tuned among today's candidates and its pick runs here."""
+        if self._usable_entry(self.place(bucket)) is None:
+            return
+        try:
+            opening = self.open(bucket)
+            if isinstance(opening, Failure):
+                # Dropping it would part this rank from the others, which may have had room to check theirs.
+                self._warn("unchecked", "the loaded entries for %r are used unchecked: %s", self.call.op, opening)
+                self.keep()
+            elif opening.held is not None and (failure := self.rerun(opening.held)):
+                self._warn("broken", "the loaded pick for %r fails, so it is tuned again: %s", self.call.op, failure)
+                self._state.table.drop(self._place)
+            elif opening.held is not None:
+                self.keep()
+        finally:
+            self.close()
+
+    def open(self, bucket: Bucket) -> Opening | Failure:
+        self.close()
+        self._place = place = self.place(bucket)
+        note = self.context.session.note_work
+        note(f"building inputs for {self.call.op!r}")
+        try:
+            self._trials = trials = Trials(self.call, self.space.profile(bucket), self.rank, self.lockstep, note)
+        except _FATAL:
+            raise
+        except Exception as error:
+            return Failure.of(self.rank, error)
+        if trials.guard.unprotected:
+            names = ", ".join(trials.guard.unprotected)
+            self._warn("unprotected", "%s of %r can't be copied, so tuning may change it", names, self.call.op)
+        listing = digest("\n".join(sorted(f"{c.runner} {c.text}" for c in trials.tactics)))
+        previous, held = self._state.table.find(place), self._usable_entry(place)
+        if previous is not None and not self._was_tuned_among(previous, listing):
+            self._state.table.drop(place)
+        if held is not None and not self._was_tuned_among(held, listing):
+            held = None
+        picks = (entry and Candidate.picked_in(entry) for entry in (held, previous))
+        tuned_at_us = previous.tuned_at_us if previous else 0
+        return Opening(list(trials.tactics), listing, digest(repr(place)), next(picks), next(picks), tuned_at_us)
+
+    def prepare(self, runners: Iterable[str]) -> Failure | None:
+        try:
+            self.trials.prepare(runners)
+        except _FATAL:
+            raise
+        except Exception as error:
+            return Failure.of(self.rank, error)
+        return None
+
+    def rerun(self, pick: Candidate) -> Failure | None:
+        """Run a loaded pick once in this process, so that it is compiled before serving."""
+        mark = self._place, pick.text
+        if mark in self._state.table.already_run and not self.lockstep:
+            return None
+        failure = self.trials.run_once(pick)
+        if failure is None:
+            self._state.table.already_run.add(mark)
+        return failure
+
+    def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming:
+        return self.trials.warm(candidates, limit_s)
+
+    def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
+        return self.trials.sample(batch, graph)
+
+    def verify(self, candidate: Candidate) -> Verdict:
+        return self.trials.verify(candidate)
+
+    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
+        return self.trials.screen(share, banned, limit_s)
+
+    def keep(self) -> None:
+        """The open bucket's entry stands."""
+        self.close()
+        entry = self.entry_at(self._place)
+        assert entry is not None
+        if self.rounding and entry.round_up_to != self.rounding:
+            entry = entry._replace(round_up_to=self.rounding, tuned_at_us=self.context.stamp_after(entry.tuned_at_us))
+            self._state.table.put([entry])
+            self.context.session.journal([entry])
+        self._settle(entry, tuned=False)
+
+    def record(self, outcome: Outcome, journals: bool, keeps_own: bool) -> list[Entry]:
+        """End the bucket with a pick. Returns the entries of ops that were tuned inside its tactics."""
+        if keeps_own:
+            self.keep()
+            return self.context.take_inner_entries()
+        self.close()
+        key, environment, group_size = self._place
+        entry = Entry(
+            key, environment, self._owner(), group_size, outcome.winner.runner, outcome.winner.tactic,
+            self.call.runner_versions, outcome.candidates, outcome.strategy, outcome.complete, self.rounding,
+            outcome.tuned_at_us, outcome.tuning_id, outcome.parts, outcome.evidence,
+        )  # fmt: skip
+        self._state.table.put([entry])
+        self._state.table.already_run.add((self._place, outcome.winner.text))
+        if journals:
+            self.context.session.journal([entry])
+        self._settle(entry, tuned=True)
+        self._stats.tuned += 1
+        self._report(outcome)
+        return self.context.take_inner_entries()
+
+    def adopt(self, entries: list[Entry]) -> None:
+        """Ops inside tactics are tuned by each rank alone. The team then takes one entry for each."""
+        self._state.table.put(entries)
+        self.context.fresh.update(entry.tuning_id for entry in entries)
+
+    def give_up(self, buckets: Sequence[Bucket], reason: str, failures: int, drop: bool) -> None:
+        """End without a new entry. This context won't try these buckets again, but the next one will."""
+        self.close()
+        for place in map(self.place, buckets):
+            self.context.given_up.add(place)
+            if drop:
+                self._state.table.drop(place)
+        self._stats.untuned += len(buckets)
+        self._stats.failures += failures
+        self.context.session.ledger.untuned[self.call.op] = reason
+        self._state.notices.said(("miss", self.call.op))
+        self._warn(reason.partition(":")[0], "%r is left untuned, because %s", self.call.op, reason)
+
+    def close(self, *, quietly: bool = False) -> None:
+        trials, self._trials = self._trials, None
+        if trials is not None:
+            self._stats.samples += trials.samples
+            with contextlib.suppress(*((Exception,) if quietly else ())):
+                trials.close()
+
+    @property
+    def trials(self) -> Trials:
+        assert self._trials is not None
+        return self._trials
+
+    def _usable_entry(self, place: Place) -> Entry | None:
+        entry = self.entry_at(place)
+        if entry is None or entry.runner_versions != self.call.runner_versions:
+            return None
+        if entry.tuning_id not in self.context.fresh and (self.context.settings.retune or not entry.complete):
+            return None
+        return entry
+
+    def _was_tuned_among(self, entry: Entry, listing: str) -> bool:
+        recorded = entry.candidates.get(str(self.rank))
+        if listing != recorded and (recorded is not None or listing not in entry.candidates.values()):
+            return False
+        try:
+            decode_tactic(entry.tactic)
+        except LookupError:
+            return False
+        return entry.runner_versions == self.call.runner_versions and entry.runner in self.call.identities
+
+    def _owner(self) -> int | None:
+        if not self._is_independent:
+            return None
+        replaced = self._state.table.find(self._place)
+        return self.rank if self.context.world_size > 1 else None if replaced is None else replaced.rank
+
+    def _settle(self, entry: Entry, *, tuned: bool) -> None:
+        if entry.group_size is not None:
+            self._state.table.note_acceptance({entry.tuning_id: frozenset(self.group)})
+        self.context.settle(self._place, entry, tuned=tuned)
+
+    def _report(self, outcome: Outcome) -> None:
+        evidence, op = outcome.evidence, self.call.op
+        self._stats.failures += len(evidence["failures"])
+        if evidence["failures"]:
+            first = evidence["failures"][0]
+            cause = Failure(first["rank"], first["kind"], first["message"])
+            name = Candidate(first["runner"], "", first["tactic"])
+            self._warn("failures", "some candidates for %r were skipped, such as %s: %s", op, name, cause)
+        if not outcome.complete:
+            self._warn("the budget ran out", "the budget ran out, so %r keeps the best tactic found so far", op)
+        if not evidence["verified"] and self.call.config.verify is not False:
+            self._stats.unverified += 1
+            self._warn("unverified", "the pick for %r is unverified: %s", op, evidence["unverified_because"])
+
+    def _warn(self, topic: str, message: str, *args: object) -> None:
+        self.context.notices.warn((topic, self.call.op), message, *args)
