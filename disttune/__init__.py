@@ -21,8 +21,8 @@ if TYPE_CHECKING:
         last_positive_power_of_2,
         next_positive_power_of_2,
     )
-    from disttune.timing import DistributedBenchContext, bench, delay_kernel
-    from disttune.tuner import AutoTuner, autotune, init
+    from disttune.timing import DistributedBenchContext, LaunchTimeoutError, bench, delay_kernel
+    from disttune.tuner import AutoTuner, autotune, exhaustive_search, init
 
 __all__ = [
     "AutoTuner",
@@ -34,6 +34,7 @@ __all__ = [
     "DynamicDim",
     "DynamicTensorSpec",
     "FakeTensor",
+    "LaunchTimeoutError",
     "MPIDist",
     "Mapping",
     "Measurement",
@@ -46,6 +47,7 @@ __all__ = [
     "autotune",
     "bench",
     "delay_kernel",
+    "exhaustive_search",
     "get_power_of_2_num_tokens_buckets",
     "init",
     "last_positive_power_of_2",

@@ -5,5 +5,15 @@ from disttune.timing.bench_ranks import DistributedBenchContext
 from disttune.timing.benchmark import bench
 from disttune.timing.delay import delay_kernel
 from disttune.timing.factory import make_timer
+from disttune.timing.isolation import LaunchTimeoutError
 
-__all__ = ["DeviceLostError", "DistributedBenchContext", "Launch", "Timer", "bench", "delay_kernel", "make_timer"]
+__all__ = [
+    "DeviceLostError",
+    "DistributedBenchContext",
+    "Launch",
+    "LaunchTimeoutError",
+    "Timer",
+    "bench",
+    "delay_kernel",
+    "make_timer",
+]

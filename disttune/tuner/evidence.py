@@ -29,7 +29,10 @@ def evidence_of(
             }
             for m in finalists
         ],
-        "failures": [{**_names(candidate), **failure._asdict()} for candidate, failure in failures.items()],
+        "failures": [
+            {**_names(candidate), "rank": failure.rank, "kind": failure.kind, "message": failure.message}
+            for candidate, failure in failures.items()
+        ],
     }
 
 

@@ -10,7 +10,7 @@ from disttune.comm import DistributedError, name_ranks
 from disttune.search import Measurement, Race
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
-from disttune.tuner.reports import Failure, Verdict, Warming
+from disttune.tuner.reports import Failure, Screening, Verdict, Warming
 from disttune.tuner.team import Team
 
 
@@ -20,6 +20,7 @@ class Station(Protocol):
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming: ...
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]: ...
     def verify(self, candidate: Candidate) -> Verdict: ...
+    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening: ...
 
 
 def warm(station: Station, candidates: Sequence[Candidate], limit_s: float) -> Warming:
@@ -38,9 +39,15 @@ class Heat:
     """Each candidate is timed by its own set of ranks, and scored by their sample-wise maximum."""
 
     def __init__(
-        self, team: Team, deadline: Deadline, default: Candidate | None = None, *, lockstep: bool = False
+        self,
+        team: Team,
+        deadline: Deadline,
+        default: Candidate | None = None,
+        *,
+        lockstep: bool = False,
+        top_k: int = 1,
     ) -> None:
-        self.deadline = deadline
+        self.deadline, self.top_k = deadline, top_k
         self.failures: dict[Candidate, Failure] = {}
         self.complete = True
         self.graph = True
@@ -123,7 +130,7 @@ class Heat:
 
     def _restart(self) -> None:
         default = None if self._default is None else self._entrants.get(self._default)
-        self._race = Race(len(self._entrants), default=default)
+        self._race = Race(len(self._entrants), top_k=self.top_k, default=default)
         self._samples_us = defaultdict(lambda: defaultdict(list))
         for candidate, failure in self.failures.items():
             self.disqualify(candidate, failure)

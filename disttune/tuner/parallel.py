@@ -4,16 +4,41 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from disttune.search import Measurement
+from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
-from disttune.tuner.heat import Heat
-from disttune.tuner.reports import Failure
+from disttune.tuner.heat import Heat, Station
+from disttune.tuner.reports import Failure, Screening
 from disttune.tuner.team import Team
-from disttune.tuner.workbench import Workbench
 
 FINALISTS = 3
 _SCREENING_SHARE = 0.75  # of what is left of the budget
 _CHALLENGE_BELOW = 0.85  # of the leader's time
 _CHALLENGES = 2
+
+
+class Screener:
+    """Races one rank's share, alone."""
+
+    def __init__(self, station: Station, rank: int, top_k: int = 1) -> None:
+        self._heat = Heat(Team(station, rank), Deadline(0), top_k=top_k)
+        self._rank = rank
+
+    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
+        """Called again, it goes on without the `banned`."""
+        heat = self._heat
+        heat.deadline = Deadline(limit_s)
+        heat.enter(dict.fromkeys(share, (self._rank,)))
+        for candidate in banned.keys() & set(share):
+            heat.disqualify(candidate, banned[candidate])
+        heat.decide()
+        return Screening(heat.measurements(), heat.failures, heat.complete, heat.graph)
+
+
+def screen(
+    station: Station, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float
+) -> Screening:
+    return station.screen(share, banned, limit_s)
 
 
 class DealtSearch:
@@ -28,7 +53,8 @@ class DealtSearch:
         owners: dict[Candidate, int],
     ) -> None:
         self._team, self._finals, self._timed_by, self._default, self._owners = team, finals, timed_by, default, owners
-        self._screened_us: dict[Candidate, float] = {}
+        self._places = max(FINALISTS, finals.top_k)
+        self.screened: dict[Candidate, Measurement] = {}
         self.failures: dict[Candidate, Failure] = {}
         self.tried: set[Candidate] = set()
 
@@ -43,12 +69,12 @@ class DealtSearch:
             failures_before = len(self._finals.failures)
             self._screen(shares)
             hurried = self._finals.deadline.passed() or not self._finals.complete
-            leaders = sorted(self._screened_us, key=self._screened_us.__getitem__)[: 1 if hurried else FINALISTS]
+            leaders = sorted(self.screened, key=lambda c: self.screened[c].median_us)[: 1 if hurried else self._places]
             winner = self._promote([self._default, *leaders] if self._default else leaders)
             # A finalist that failed elsewhere may have knocked out better ones at home.
             if len(self._finals.failures) == failures_before or self._finals.deadline.passed():
                 break
-        if winner is None and self._screened_us.keys() - self._finals.tried:
+        if winner is None and self.screened.keys() - self._finals.tried:
             self._finals.complete = False
         for _ in range(_CHALLENGES):
             if winner is None or self._finals.deadline.passed() or not (challengers := self._challengers(winner)):
@@ -69,11 +95,11 @@ class DealtSearch:
     def _screen(self, shares: dict[int, list[Candidate]]) -> None:
         limit_s = self._finals.deadline.left_s * _SCREENING_SHARE
         orders = {rank: (share, self._finals.failures, limit_s) for rank, share in shares.items()}
-        self._screened_us = {}
-        for screening in self._team.ask(Workbench.screen, orders).values():
-            self._screened_us.update(screening.times_us)
+        self.screened = {}
+        for screening in self._team.ask(screen, orders).values():
+            self.screened.update((measurement.config, measurement) for measurement in screening.measurements)
             self.failures.update(screening.failures)
-            self.tried.update(screening.times_us, screening.failures)
+            self.tried.update(self.screened, screening.failures)
             self._finals.complete &= screening.complete
             if not screening.graph:
                 self._finals.insist_on_events()
@@ -88,8 +114,8 @@ class DealtSearch:
         slowest = max(slowness.values(), default=1.0)
         bar_us = _CHALLENGE_BELOW * max(self._finals.rank_times_us(winner).values())
         hoped_us = {
-            candidate: time_us * slowest / slowness.get(self._owners[candidate], slowest)
-            for candidate, time_us in self._screened_us.items()
+            candidate: measurement.median_us * slowest / slowness.get(self._owners[candidate], slowest)
+            for candidate, measurement in self.screened.items()
             if candidate not in self._finals
         }
         return sorted((c for c in hoped_us if hoped_us[c] < bar_us), key=hoped_us.__getitem__)[:FINALISTS]

@@ -1,8 +1,10 @@
 """What ranks tell the leader while they tune a bucket, and what it tells them. Failures travel as data."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from disttune.log import describe_error
+from disttune.search import Measurement
 from disttune.tuner.call import Candidate
 
 
@@ -10,11 +12,22 @@ class Failure(NamedTuple):
     rank: int
     kind: str
     message: str
+    lineage: tuple[tuple[str, str], ...]  # the module and name of its class and bases, which may not pickle
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "Failure":
         kind, _, message = describe_error(error).partition(": ")
-        return cls(rank, kind, message)
+        return cls(rank, kind, message, tuple((base.__module__, base.__qualname__) for base in type(error).__mro__))
+
+    def exception_class(self) -> type[BaseException]:
+        """Its class, or the nearest base that this process knows."""
+        known: dict[tuple[str, str], type[BaseException]] = {}
+        pending = [BaseException]
+        while pending:
+            kind = pending.pop(0)
+            known[kind.__module__, kind.__qualname__] = kind
+            pending += type.__subclasses__(kind)
+        return next((known[name] for name in self.lineage if name in known), Exception)
 
     def __str__(self) -> str:
         return f"{self.kind} on rank {self.rank}: {self.message}"
@@ -47,7 +60,7 @@ class Verdict(NamedTuple):
 class Screening(NamedTuple):
     """A rank has raced its share of the candidates."""
 
-    times_us: dict[Candidate, float]
+    measurements: list[Measurement]  # each one's `config` is its candidate
     failures: dict[Candidate, Failure]
     complete: bool
     graph: bool
@@ -64,3 +77,8 @@ class Outcome(NamedTuple):
     tuning_id: str
     parts: int
     evidence: dict[str, Any]
+
+
+def name_any_of(suspects: Iterable[object]) -> str:
+    names = list(dict.fromkeys(map(str, suspects)))
+    return " or ".join(names[:4]) + (f" or one of {len(names) - 4} others" if len(names) > 4 else "")

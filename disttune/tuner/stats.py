@@ -20,6 +20,7 @@ class OpStats:
     tuned: int = 0  # buckets
     untuned: int = 0  # buckets left with the fallback, by a failure or the budget
     unverified: int = 0  # buckets whose pick couldn't be checked
+    not_isolated: int = 0  # buckets that ran without the timeout that was asked for
     tuned_alone: int = 0  # PARALLEL misses that the group didn't share
 
     def count_miss(self, shapes: Shapes) -> None:
@@ -52,7 +53,17 @@ class Statistics(Mapping[str, OpStats]):
     def __str__(self) -> str:
         lines = []
         for op, stats in sorted(self.items()):
-            counts = ("hits", "misses", "tuned", "untuned", "unverified", "tuned_alone", "failures", "samples")
+            counts = (
+                "hits",
+                "misses",
+                "tuned",
+                "untuned",
+                "unverified",
+                "not_isolated",
+                "tuned_alone",
+                "failures",
+                "samples",
+            )
             listed = ", ".join(f"{getattr(stats, name)} {name.replace('_', ' ')}" for name in counts)
             lines.append(f"{op}: {listed}, {stats.tuning_s:.3f} s tuning")
             lines.extend(f"  missed {shapes} {count} time(s)" for shapes, count in list(stats.miss_shapes.items()))

@@ -9,11 +9,12 @@ from disttune.spec import DistributedTuningStrategy
 from disttune.spec.identity import digest
 from disttune.spec.space import Bucket
 from disttune.timing import DeviceLostError
+from disttune.timing.isolation import stop_idle_worker
 from disttune.tuner.call import Call, Candidate
 from disttune.tuner.guard import InputChangedError
 from disttune.tuner.reports import Failure, Opening, Outcome, Screening, Verdict, Warming
 from disttune.tuner.table import Place
-from disttune.tuner.trials import TacticTypeError, Trials
+from disttune.tuner.trials import Isolation, TacticTypeError, Trials
 
 if TYPE_CHECKING:
     from disttune.tuner.context import Context
@@ -76,7 +77,9 @@ class Workbench:
         note = self.context.session.note_work
         note(f"building inputs for {self.call.op!r}")
         try:
-            self._trials = trials = Trials(self.call, self.space.profile(bucket), self.rank, self.lockstep, note)
+            self._trials = trials = Trials(
+                self.call, self.space.profile(bucket), self.rank, self.lockstep, note, self._isolation()
+            )
         except _FATAL:
             raise
         except Exception as error:
@@ -108,7 +111,7 @@ class Workbench:
         mark = self._place, pick.text
         if mark in self._state.table.already_run and not self.lockstep:
             return None
-        failure = self.trials.run_once(pick)
+        failure = self.trials.run_here(pick)
         if failure is None:
             self._state.table.already_run.add(mark)
         return failure
@@ -138,6 +141,7 @@ class Workbench:
 
     def record(self, outcome: Outcome, journals: bool, keeps_own: bool) -> list[Entry]:
         """End the bucket with a pick. Returns the entries of ops that were tuned inside its tactics."""
+        self.trials.run_here(outcome.winner)  # does nothing unless it has only run in the worker
         if keeps_own:
             self.keep()
             return self.context.take_inner_entries()
@@ -187,6 +191,20 @@ class Workbench:
         assert self._trials is not None
         return self._trials
 
+    def _isolation(self) -> Isolation | None:
+        timeout_s = self.call.config.timeout_s or self._state.isolate_s
+        if timeout_s is None:
+            return None
+        if self.call.config.collective:
+            self._lose_isolation("it is collective")
+            return None
+        self.context.cleanups.callback(stop_idle_worker)
+        return Isolation(timeout_s, self._lose_isolation)
+
+    def _lose_isolation(self, reason: str) -> None:
+        self._stats.not_isolated += 1
+        self._warn("not isolated", "%r runs in this process and its timeout is off, because %s", self.call.op, reason)
+
     def _usable_entry(self, place: Place) -> Entry | None:
         entry = self.entry_at(place)
         if entry is None or entry.runner_versions != self.call.runner_versions:
@@ -221,7 +239,7 @@ class Workbench:
         self._stats.failures += len(evidence["failures"])
         if evidence["failures"]:
             first = evidence["failures"][0]
-            cause = Failure(first["rank"], first["kind"], first["message"])
+            cause = Failure(first["rank"], first["kind"], first["message"], ())
             name = Candidate(first["runner"], "", first["tactic"])
             self._warn("failures", "some candidates for %r were skipped, such as %s: %s", op, name, cause)
         if not outcome.complete:

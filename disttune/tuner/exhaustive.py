@@ -1,0 +1,170 @@
+"""`exhaustive_search`: the tuner's race for kernel authors, with no runner, key or cache."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from disttune.comm import Channel, Communicator
+from disttune.comm.channel import blame
+from disttune.comm.communicator import check_seconds
+from disttune.comm.mapping import check_count
+from disttune.log import logger
+from disttune.search import Measurement, TuningResult
+from disttune.timing.delay import StreamLike, as_torch_stream
+from disttune.tuner.budget import Deadline
+from disttune.tuner.call import Candidate
+from disttune.tuner.guard import random_state_kept
+from disttune.tuner.heat import Heat
+from disttune.tuner.kernel_launcher import Job, is_triton_kernel
+from disttune.tuner.kernel_station import KernelStation
+from disttune.tuner.parallel import DealtSearch
+from disttune.tuner.reports import Failure
+from disttune.tuner.team import Team
+
+_DOING = "in exhaustive_search()"
+
+
+class _Standings(NamedTuple):
+    """By each config's place in the space, because configs needn't be picklable or comparable."""
+
+    successes: list[Measurement]
+    failures: dict[int, Failure]
+
+
+def exhaustive_search(
+    search_space: Iterable[Any],
+    stream: StreamLike | None,
+    grid_fn: Callable[[Any], Any] | None,
+    kernel: Any,
+    args_fn: Callable[[Any], Sequence[Any]],
+    hints_fn: Callable[[Any], dict[str, Any]] | None = None,
+    *,
+    quiet: bool = False,
+    single_run_timeout_sec: float | None = None,
+    flush_l2: bool = True,
+    top_k: int = 5,
+    comm: Communicator | None = None,
+) -> TuningResult:
+    """Launch every config, and race them. With `comm` it is collective, and every rank gets the same result."""
+    configs = list(search_space)
+    if not configs:
+        raise ValueError("Search space is empty")
+    _check_arguments(stream, grid_fn, kernel, args_fn, hints_fn, comm)
+    check_count(top_k, "top_k")
+    if single_run_timeout_sec is not None:
+        check_seconds(single_run_timeout_sec, "single_run_timeout_sec")
+    comm = comm or Communicator()
+    makes_kernels = grid_fn is not None and not is_triton_kernel(kernel)
+
+    def make_job(number: int) -> Job:
+        config = configs[number]
+        grid, hints = (None, None) if grid_fn is None else (_grid(grid_fn(config)), hints_fn and hints_fn(config))
+        arguments = args_fn(config)
+        if not isinstance(arguments, list | tuple):
+            raise TypeError(f"args_fn must return a tuple of arguments, not {type(arguments).__name__}")
+        return Job(number, config if makes_kernels else None, grid, tuple(arguments), dict(hints or {}))
+
+    launching = kernel, grid_fn is not None, stream is not None, flush_l2, comm.rank
+    station = KernelStation(
+        configs, make_job, launching, single_run_timeout_sec, comm.rank, top_k, comm._post.note_work
+    )
+    with contextlib.closing(station), _on_stream(stream), random_state_kept(torch.device("cpu")):
+        standings = _together(comm, station, len(configs), top_k)
+    result = _result(standings, configs)
+    if not quiet and comm.rank == 0:
+        print(result)
+    return result
+
+
+def _together(comm: Communicator, station: KernelStation, count: int, top_k: int) -> _Standings:
+    post, ranks = comm._post, range(comm.world_size)
+    # A rank with another space is at another step, which the exchange reports.
+    comm._channel.exchange(f"{_DOING} over {count} configs", None, list)
+    scope = "search", comm._channel.rounds
+    channel = Channel(post, ranks, scope)
+    team, standings = Team(station, comm.rank, channel, _DOING), None
+    earlier = post.note_work(_DOING)
+    try:
+        with post.answering():
+            if team.leads:
+                standings = _conduct(team, count, top_k)
+                team.dismiss()
+            else:
+                team.follow()
+            return channel.exchange(f"{_DOING} (result)", standings, operator.itemgetter(0))
+    except BaseException as error:
+        post.abort(ranks, scope, blame(comm.rank, _DOING, error))
+        raise
+    finally:
+        post.note_work(earlier)
+        post.forget(scope)
+
+
+def _conduct(team: Team, count: int, top_k: int) -> _Standings:
+    timed_by = {Candidate("", str(number), number): team.ranks for number in range(count)}
+    heat = Heat(team, Deadline(math.inf), top_k=top_k)
+    screened, failures = [], {}
+    if len(team.ranks) == 1:
+        heat.enter(timed_by)
+    else:
+        search = DealtSearch(team, heat, timed_by, None, {})
+        search.run()
+        failures = search.failures
+        screened = sorted((m for c, m in search.screened.items() if c not in heat), key=lambda m: m.median_us)
+    heat.decide()
+    return _Standings(
+        [dataclasses.replace(m, config=m.config.tactic) for m in (*heat.measurements(), *screened)],
+        {candidate.tactic: failure for candidate, failure in (failures | heat.failures).items()},
+    )
+
+
+def _result(standings: _Standings, configs: list[Any]) -> TuningResult:
+    class_of = functools.cache(lambda lineage: Failure(0, "", "", lineage).exception_class())
+    failures = sorted(standings.failures.items())
+    if not standings.successes:
+        number, cause = failures[0]
+        raise ValueError(
+            f"No valid config found: all {len(configs)} failed. "
+            f"The first, {configs[number]!r}, with {cause.kind}: {cause.message}"
+        )
+    successes = tuple(dataclasses.replace(m, config=configs[m.config]) for m in standings.successes)
+    return TuningResult(
+        successes[0], successes, tuple((configs[n], class_of(f.lineage), f.message) for n, f in failures)
+    )
+
+
+def _grid(grid: Any) -> Any:
+    return (grid,) if isinstance(grid, int) else grid
+
+
+@contextlib.contextmanager
+def _on_stream(stream: StreamLike | None) -> Iterator[None]:
+    if stream is None or not torch.cuda.is_available():
+        yield
+        return
+    current = as_torch_stream(stream)
+    current.wait_stream(torch.cuda.current_stream())  # where the caller has made the arguments
+    with torch.cuda.stream(current):
+        yield
+
+
+def _check_arguments(stream: Any, grid_fn: Any, kernel: Any, args_fn: Any, hints_fn: Any, comm: Any) -> None:
+    if stream is not None and not isinstance(stream, StreamLike):
+        raise TypeError(f"stream must be None or have cuda_stream and synchronize(), not {stream!r}")
+    for name, function in (("grid_fn", grid_fn), ("hints_fn", hints_fn), ("args_fn", args_fn)):
+        if not callable(function) and (function is not None or name == "args_fn"):
+            raise TypeError(f"{name} must be a function of a config, not {function!r}")
+    if not callable(kernel) and not is_triton_kernel(kernel):
+        raise TypeError(f"kernel must be a Triton kernel or a function, not {kernel!r}")
+    if grid_fn is None and type(kernel).__module__.startswith("triton."):
+        raise TypeError("a Triton kernel needs a grid_fn")
+    if grid_fn is None and hints_fn is not None:
+        logger.warning("exhaustive_search ignores hints_fn without a grid_fn: a plain callable gets only its args")
+    if comm is not None and not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be what init(), MPIDist or TorchDist gives, not {type(comm).__name__}")

@@ -1,0 +1,167 @@
+"""The launches of one bucket, in this process."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from disttune.cache import decode_tactic
+from disttune.comm import DistributedError
+from disttune.log import describe_error
+from disttune.spec import FALLBACK, TunableRunner, TuningConfig
+from disttune.spec.runner import wants_preparation
+from disttune.timing import DeviceLostError, Launch, Timer, make_timer
+from disttune.timing.isolation import watched
+from disttune.tuner.call import Candidate
+from disttune.tuner.guard import InputChangedError, InputGuard
+from disttune.tuner.reports import Failure, Verdict, name_any_of
+from disttune.tuner.verify import Verifier
+
+
+class Problem(NamedTuple):
+    """All that it takes to launch a bucket's candidates, here or in a worker."""
+
+    op: str
+    runners: dict[str, TunableRunner]  # by identity, in the caller's order
+    tactics: dict[Candidate, Any]
+    inputs: list[Any]
+    kwargs: dict[str, Any]
+    config: TuningConfig  # only how to time, protect and verify
+    device: torch.device
+    rank: int
+    lockstep: bool
+
+    @property
+    def fallback(self) -> Candidate:
+        return Candidate.of(next(iter(self.runners)), FALLBACK)
+
+
+class LocalStation:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        config, device, lockstep = problem.config, problem.device, problem.lockstep
+        self.guard = InputGuard(config, problem.inputs, problem.kwargs)
+        cold_l2, graph = config.use_cold_l2_cache, config.use_cuda_graph
+        self.timer = watched(make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep))
+        self._untimed = watched(make_timer(device, cold_l2=False, graph=False, lockstep=lockstep))
+        self._launches: dict[Candidate, Launch] = {}
+        self._prepared: set[str] = set()
+        self._has_run: set[Candidate] = set()
+        self._verifier: Verifier | None = None
+
+    @property
+    def graph(self) -> bool:
+        return self.timer.graph
+
+    def prepare(self, identities: Iterable[str]) -> None:
+        for identity in identities:
+            runner = self._problem.runners.get(identity)
+            if runner is None or identity in self._prepared:
+                continue
+            if wants_preparation(runner):
+                self.guard.restore()
+                _run(runner, self._problem.inputs, FALLBACK, {**self._problem.kwargs, "do_preparation": True})
+                self.guard.notice_writes()
+            self._prepared.add(identity)
+
+    def run_once(self, candidate: Candidate) -> Failure | None:
+        return None if candidate in self._has_run else self._first_launch(candidate, self._untimed)
+
+    def make_ready(self, candidate: Candidate) -> Failure | None:
+        """What comes before a candidate's first sample."""
+        # Capturing a graph launches again, and by then the guard must know what the tactic writes.
+        failure = self.run_once(candidate)
+        wants_graph = self._problem.config.use_cuda_graph and self._problem.device.type == "cuda"
+        if failure is None and wants_graph and (self._problem.lockstep or self.timer.graph):
+            return self._first_launch(candidate, self.timer)
+        return failure
+
+    def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
+        if not graph:
+            self.timer.graph = False
+        with self._blaming(batch):
+            results = self.timer.sample([self._launch(candidate) for candidate in batch], self._before())
+        return [self._failure(result) if isinstance(result, Exception) else result for result in results]
+
+    def compare(self, candidate: Candidate) -> Verdict:
+        """Run `candidate` beside the fallback."""
+        if self._verifier is None:
+            check = self._problem.config.verify
+            matches = check if callable(check) else None
+            self._verifier = Verifier(self._run_fallback, self.guard, self._untimed, self._problem.inputs, matches)
+        with self._blaming([candidate]):
+            error = self._verifier.check(self._launch(candidate))
+        failure = None if error is None else self._failure(error)
+        return Verdict(failure, self._verifier.skipped_because, self._verifier.fallback_raised)
+
+    def close(self) -> None:
+        try:
+            self.guard.release()
+        finally:
+            self.timer.close()
+            self._untimed.close()
+            # Cycles would otherwise keep the tensors until the next garbage collection.
+            self._launches.clear()
+            self._problem.inputs.clear()
+            self._verifier = None
+
+    def _run_fallback(self) -> Any:
+        return self._launch(self._problem.fallback)()
+
+    def _launch(self, candidate: Candidate) -> Launch:
+        if candidate not in self._launches:
+            problem = self._problem
+            if candidate.runner not in problem.runners:
+                raise LookupError(f"this rank's call has no runner {candidate.runner}")
+            tactic = problem.tactics[candidate] if candidate in problem.tactics else decode_tactic(candidate.tactic)
+            self.prepare([candidate.runner])
+            runner = problem.runners[candidate.runner]
+            self._launches[candidate] = functools.partial(_run, runner, problem.inputs, tactic, problem.kwargs)
+        return self._launches[candidate]
+
+    def _before(self) -> Callable[[], None] | None:
+        return self.guard.restore if self.guard.written else None
+
+    def _failure(self, error: Exception) -> Failure:
+        return Failure.of(self._problem.rank, error)
+
+    def _first_launch(self, candidate: Candidate, timer: Timer) -> Failure | None:
+        with self._blaming([candidate]):
+            try:
+                launch = self._launch(candidate)
+            except Exception as problem:
+                if self._problem.lockstep or isinstance(problem, InputChangedError):
+                    raise
+                return self._failure(problem)
+            error = timer.first_launch(launch, self._before())
+            self.guard.notice_writes()
+        if error is not None:
+            return self._failure(error)
+        self._has_run.add(candidate)
+        return None
+
+    @contextmanager
+    def _blaming(self, candidates: Sequence[Candidate]) -> Iterator[None]:
+        """Name the tactics in an error that ends the tuning."""
+        op = self._problem.op
+        try:
+            yield
+        except DeviceLostError as error:
+            suspects = [c for c in candidates if self._launches.get(c) in error.suspects] or candidates
+            raise DeviceLostError(
+                f"tuning {op!r} stopped in {name_any_of(suspects)}. {error}. To survive such a tactic, tune with "
+                f"--isolate SECONDS, or set timeout_s in the TuningConfig"
+            ) from error
+        except Exception as error:
+            if not self._problem.lockstep or isinstance(error, InputChangedError | DistributedError):
+                raise
+            raise DistributedError(
+                f"the collective op {op!r} failed on rank {self._problem.rank} in {name_any_of(candidates)}, "
+                f"and its ranks can't be brought back in step: {describe_error(error)}"
+            ) from error
+
+
+def _run(runner: TunableRunner, inputs: list[Any], tactic: Any, kwargs: dict[str, Any]) -> Any:
+    return runner(list(inputs), tactic=tactic, **kwargs)
