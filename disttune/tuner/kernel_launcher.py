@@ -1,7 +1,7 @@
 """Launching a Triton kernel or a plain callable, with fresh arguments each time."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -94,4 +94,4 @@ def _raise(error: Exception) -> None:
 
 
 def is_triton_kernel(kernel: Any) -> bool:
-    return hasattr(type(kernel), "__getitem__")
+    return hasattr(type(kernel), "__getitem__") and not isinstance(kernel, Sized)

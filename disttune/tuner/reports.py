@@ -26,6 +26,8 @@ class Failure(NamedTuple):
         while pending:
             kind = pending.pop(0)
             known[kind.__module__, kind.__qualname__] = kind
+            if "<locals>" in kind.__qualname__:  # sent to a worker, it keeps only its last name
+                known[kind.__module__, kind.__name__] = kind
             pending += type.__subclasses__(kind)
         return next((known[name] for name in self.lineage if name in known), Exception)
 

@@ -1,12 +1,16 @@
 """Sending objects to the worker. Tensors are shared: through CUDA IPC, or through a copy in shared memory."""
 
 import contextlib
+import inspect
 import io
 import itertools
+import marshal
 import mmap
 import os
 import pickle
+import re
 import sys
+import types
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -149,6 +153,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return _reduce_tensor(value)
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, from which Triton reads the source
+            return marshal.loads, (marshal.dumps(value),)
         if type(value).__module__.startswith("triton.") and type(value).__name__ in (
             "JITFunction",
             "InterpretedFunction",
@@ -188,10 +194,14 @@ def _reduce_triton_kernel(kernel: Any) -> tuple[Any, ...]:
     module = sys.modules.get(function.__module__)
     if function.__module__ != "__main__" and module and getattr(module, function.__qualname__, None) is kernel:
         return getattr, (module, function.__qualname__)
-    return _rebuild_triton_kernel, (function, {name: getattr(kernel, name, None) for name in _JIT_OPTIONS})
+    # Triton also looks up names that only the annotations use, as in `BLOCK: tl.constexpr`.
+    words, scope = set(re.findall(r"\w+", inspect.getsource(function))), function.__globals__
+    modules = {name: scope[name] for name in words if isinstance(scope.get(name), types.ModuleType)}
+    return _rebuild_triton_kernel, (function, modules, {name: getattr(kernel, name, None) for name in _JIT_OPTIONS})
 
 
-def _rebuild_triton_kernel(function: Any, options: dict[str, Any]) -> Any:
+def _rebuild_triton_kernel(function: Any, modules: dict[str, Any], options: dict[str, Any]) -> Any:
     import triton
 
+    function.__globals__.update(modules)
     return triton.jit(function, **options)
