@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,8 @@ class DynamicTensorSpec:
                 f"input_idx and dim_idx must be two ints, or two tuples of equal length, "
                 f"not {self.input_idx!r} and {self.dim_idx!r}"
             )
+        if isinstance(self.gen_tuning_buckets, Iterator):  # checking it would use it up
+            object.__setattr__(self, "gen_tuning_buckets", tuple(self.gen_tuning_buckets))
         if not callable(self.gen_tuning_buckets):
             checked_sizes(self.gen_tuning_buckets, "gen_tuning_buckets")
         if not callable(self.map_to_tuning_buckets):

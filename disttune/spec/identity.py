@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import os
 import re
 import types
 import weakref
@@ -13,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from disttune.spec.runner import TunableRunner, attributes_of
+from disttune.spec.runner import TunableRunner, attributes_of, lasting
 
 _MAX_DEPTH = 8
 _MAX_LENGTH = 160
 _ADDRESS = re.compile(r"( at )?0x[0-9a-fA-F]{6,}")
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
+_OPAQUE_PACKAGES = ("triton", "logging", "threading", "_thread", "disttune", "mpi4py", "ctypes")
 
 # By id, because runners may be unhashable, frozen, or equal to each other.
 _identities: dict[int, tuple[str, weakref.ref[TunableRunner]]] = {}
@@ -66,6 +67,10 @@ def stable_text(value: Any, parents: tuple[int, ...] = ()) -> str:
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, torch.device):
         return value.type  # the index differs between ranks that do the same work
+    if isinstance(value, torch.Stream | torch.Event):
+        return type(value).__qualname__
+    if isinstance(value, os.PathLike):
+        return repr(os.fspath(value))  # a path's attributes include its hash
     if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType):
         return str(getattr(value, "__qualname__", value.__name__))
     if id(value) in parents or len(parents) >= _MAX_DEPTH:
@@ -90,7 +95,7 @@ def _compound_text(value: Any, parents: tuple[int, ...]) -> str:
     if isinstance(value, TunableRunner):
         return f"{type(value).__qualname__}({_arguments_text(value.unique_id(), parents)})"
     kind = type(value)
-    if kind.__module__.partition(".")[0] in ("triton", "logging", "threading", "disttune", "mpi4py", "ctypes"):
+    if kind.__module__.partition(".")[0] in _OPAQUE_PACKAGES:
         # Handles and compiled kernels fill with run-time state. Only a kernel's name says what it is.
         return str(getattr(value, "__name__", kind.__qualname__))
     if dataclasses.is_dataclass(value):
@@ -102,9 +107,7 @@ def _compound_text(value: Any, parents: tuple[int, ...]) -> str:
             fields = {}
     if not fields:
         return _ADDRESS.sub("", repr(value)) if kind.__repr__ is not object.__repr__ else kind.__qualname__
-    hidden = _MODULE_INTERNALS if isinstance(value, torch.nn.Module) else ()
-    shown = {name: item for name, item in fields.items() if not name.endswith("_cache") and name not in hidden}
-    return f"{kind.__qualname__}({_arguments_text(shown, parents)})"
+    return f"{kind.__qualname__}({_arguments_text(lasting(value, fields), parents)})"
 
 
 def _arguments_text(value: Any, parents: tuple[int, ...] = ()) -> str:

@@ -1,12 +1,15 @@
 """The inputs on which a bucket is measured."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from disttune.spec.config import TuningConfig
+from disttune.spec.memory import bits_of, rewind_version, storage_of, version_of, write_bits
 from disttune.spec.space import Shapes
+
+HOOK_SNAPSHOT_LIMIT_BYTES = 64 << 20  # for each input: hooks rewrite indexes and lengths, not weights
 
 
 def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -36,10 +39,33 @@ def build_inputs(config: TuningConfig, inputs: Sequence[Any], shapes: Shapes) ->
             built[index] = resized[id(value), shape]
     if config.inputs_pre_hook is None:
         return built
-    hooked = config.inputs_pre_hook(built)
-    if not isinstance(hooked, list | tuple):
-        raise TypeError(f"inputs_pre_hook must return the list of inputs, not {type(hooked).__name__}")
-    return list(hooked)
+    lent = {i: value for i, value in enumerate(inputs) if value is built[i] and isinstance(value, torch.Tensor)}
+    return _hooked(config.inputs_pre_hook, built, lent)
+
+
+def _hooked(hook: Callable[[list[Any]], Any], built: list[Any], lent: dict[int, torch.Tensor]) -> list[Any]:
+    """Where the hook writes to one of the caller's own tensors, the bucket keeps a copy and the write is undone."""
+    versions = {index: version_of(tensor) for index, tensor in lent.items()}
+    saved = {
+        index: (bits, bits.clone())
+        for index, tensor in lent.items()
+        if (bits := bits_of(tensor)) is not None and bits.nbytes <= HOOK_SNAPSHOT_LIMIT_BYTES
+    }
+    try:
+        hooked = hook(built)
+        if not isinstance(hooked, list | tuple):
+            raise TypeError(f"inputs_pre_hook must return the list of inputs, not {type(hooked).__name__}")
+        for index in lent.keys() - saved.keys():
+            if version_of(lent[index]) != versions[index]:
+                raise ValueError(f"inputs_pre_hook wrote to input {index}, which can't be restored: return a copy")
+        written = {storage_of(bits) for bits, before in saved.values() if not torch.equal(bits, before)}
+        copies = {id(x): x.detach().clone() for x in hooked if isinstance(x, torch.Tensor) and storage_of(x) in written}
+        return [copies.get(id(value), value) for value in hooked]
+    finally:
+        for index, (bits, before) in saved.items():
+            if not torch.equal(bits, before):
+                write_bits(bits, before)
+            rewind_version(lent[index], versions[index])
 
 
 def checked_index(index: int, inputs: Sequence[Any], name: str) -> int:

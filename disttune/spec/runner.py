@@ -6,9 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from disttune.spec.profile import OptimizationProfile
 
 FALLBACK = -1
+
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
 
 
 class TunableRunner(ABC):
@@ -30,7 +34,7 @@ class TunableRunner(ABC):
 
     def unique_id(self) -> Any:
         """What tells this instance from others of its class. Read once, so later changes don't move its entries."""
-        return {name: value for name, value in attributes_of(self).items() if not name.endswith("_cache")}
+        return lasting(self, attributes_of(self))
 
     def get_cache_key_extras(self, inputs: list[Any]) -> Any:
         """Anything else about a call that should get its own entry."""
@@ -46,6 +50,18 @@ def attributes_of(value: object) -> dict[str, Any]:
     state = object.__getstate__(value)
     parts = state if isinstance(state, tuple) else (state,)
     return {name: item for part in parts if part for name, item in part.items()}
+
+
+def lasting(owner: object, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those attributes that say what `owner` is, and not what it has done so far."""
+    hidden = _MODULE_INTERNALS if isinstance(owner, torch.nn.Module) else ()
+    return {
+        name: value
+        for name, value in attributes.items()
+        if not name.endswith("_cache")
+        and name not in hidden
+        and not isinstance(getattr(type(owner), name, None), functools.cached_property)
+    }
 
 
 def wants_preparation(runner: TunableRunner) -> bool:

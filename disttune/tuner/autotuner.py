@@ -13,7 +13,7 @@ from disttune.comm import Communicator, DistributedError, Mapping
 from disttune.comm.launcher import detect_launch
 from disttune.comm.mapping import fit_mapping
 from disttune.log import logger
-from disttune.spec import FALLBACK, OptimizationProfile, TunableRunner, TuningConfig
+from disttune.spec import FALLBACK, FakeTensor, OptimizationProfile, TunableRunner, TuningConfig
 from disttune.spec.space import BucketSpace, shapes_of
 from disttune.tuner.call import Call, check_arguments
 from disttune.tuner.capture import Capture, Choice, Replay
@@ -28,6 +28,7 @@ from disttune.tuner.state import TunerState
 from disttune.tuner.stats import Statistics
 
 CACHE_VARIABLE = "DISTTUNE_CACHE"
+THREAD_PATIENCE_S = 120.0  # how long a thread waits for another one's tuning
 
 
 class AutoTuner:
@@ -42,7 +43,9 @@ class AutoTuner:
         self.profiling_cache = ProfilingCache(self._state.table)
         self._contexts: list[Context] = []
         self._following: tuple[Context, Context] | None = None
+        self._joining = threading.Lock()
         self._tuning = threading.RLock()
+        self._waited_in_vain = False
         self._script: Capture | Replay | None = None
         self._captured_ops: list[str] | None = None
 
@@ -182,7 +185,7 @@ class AutoTuner:
 
     def _follow(self, leading: Context) -> Context:
         """`autotune` holds for the whole process. Other tuners take its settings, but not its file."""
-        with self._tuning:
+        with self._joining:
             if self._following is None or self._following[0] is not leading:
                 session = Session(self._state, False, None, None)
                 leading.cleanups.callback(self._stop_following, session)
@@ -197,12 +200,11 @@ class AutoTuner:
 
     def _resolve(self, call: Call, signature: Hashable, context: Context | None, tunes: bool) -> Lookup:
         is_settled = False
-        # A tactic's backward pass runs on autograd's thread, while the thread that launched it holds the lock.
-        may_wait = torch._C._current_graph_task_id() == -1
-        if context is not None and tunes and _can_launch(call) and self._tuning.acquire(blocking=may_wait):
+        if context is not None and tunes and _can_launch(call) and self._take_turn(call.op):
             try:
                 is_settled = tune_call(call, context)
             finally:
+                self._waited_in_vain &= bool(self._state.benches)
                 self._tuning.release()
         lookup = self._finder.look_up(call, self._state.group_of(call.config), _rounding_in(context))
         lookup.space = None
@@ -213,6 +215,17 @@ class AutoTuner:
                 remembered.clear()
             remembered[signature] = lookup
         return lookup
+
+    def _take_turn(self, op: str) -> bool:
+        """One thread tunes at a time. Its tactic may itself be waiting for this thread, as it does for autograd's."""
+        if self._waited_in_vain or torch._C._current_graph_task_id() != -1:
+            return self._tuning.acquire(blocking=False)
+        if self._tuning.acquire(timeout=THREAD_PATIENCE_S):
+            return True
+        self._waited_in_vain = True
+        message = "%r isn't tuned in this call: another thread has been tuning for %g s, and may be waiting for it"
+        self._state.notices.warn(("busy", op), message, op, THREAD_PATIENCE_S)
+        return False
 
     @contextlib.contextmanager
     def _scripted(self, script: Capture | Replay) -> Iterator[None]:
@@ -232,6 +245,8 @@ def _rounding_in(context: Context | None) -> tuple[int, ...]:
 def _can_launch(call: Call) -> bool:
     """Timing would break a CUDA graph's capture, and means nothing on tensors without data."""
     if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return False
+    if any(isinstance(value, FakeTensor) for value in call.inputs):
         return False
     fake = torch._subclasses.FakeTensor
     return not any(tensor.is_meta or isinstance(tensor, fake) for tensor in tensors_in(list(call.inputs)))

@@ -1,5 +1,6 @@
 """Whether two results differ by more than honest rounding."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 _CHUNK = 1 << 24
 _MASK_FILL = 1e4
+_MIN_LINE = 16  # a row or column with fewer elements has no scale of its own
 _BF16_TOLERANCE = 2**-5
 _TF32_TOLERANCE = 5e-3  # Triton's float32 dot rounds its operands to TF32 by default
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2**-7, torch.bfloat16: _BF16_TOLERANCE}
@@ -27,6 +29,10 @@ def difference(actual: Any, expected: Any, tolerance: float) -> str | None:
         if not isinstance(actual, torch.Tensor):
             return f"it is {type(actual).__name__}, not a tensor"
         return _tensor_difference(actual, expected, tolerance)
+    if _is_record(expected):
+        if type(actual) is not type(expected):
+            return f"it is {type(actual).__name__}, not {type(expected).__name__}"
+        actual, expected = fields_of(actual), fields_of(expected)
     if isinstance(expected, dict):
         if not isinstance(actual, dict) or actual.keys() != expected.keys():
             return "it has other keys"
@@ -45,11 +51,31 @@ def difference(actual: Any, expected: Any, tolerance: float) -> str | None:
 
 def is_data(value: Any) -> bool:
     """Whether `difference` has anything to compare in `value`."""
+    value = fields_of(value) if _is_record(value) else value
     if isinstance(value, list | tuple | dict):
         return any(map(is_data, value.values() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
     return isinstance(value, torch.Tensor) or _is_scalar(value)
+
+
+def is_all_nan(value: Any) -> bool:
+    """Whether all the data in `value` is NaN, which anything would match."""
+    value = fields_of(value) if _is_record(value) else value
+    if isinstance(value, list | tuple | dict):
+        return all(map(is_all_nan, filter(is_data, value.values() if isinstance(value, dict) else value)))
+    if isinstance(value, torch.Tensor):
+        flat = _flat(value)
+        return flat.numel() > 0 and all(bool(part.float().isnan().all()) for part in (flat[:1], *flat.split(_CHUNK)))
+    return isinstance(value, float) and math.isnan(value)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record) if field.compare}
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -65,6 +91,7 @@ def _tolerance(tensor: torch.Tensor) -> float:
 def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
         return f"it is {_kind(actual)}, not {_kind(expected)}"
+    width = next((size for size in reversed(expected.shape) if size > 1), 1)
     actual, expected = _flat(actual), _flat(expected)
     if not expected.is_floating_point():
         wrong = int((actual != expected).sum())
@@ -77,8 +104,10 @@ def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: 
     smallest = torch.finfo(expected.dtype).smallest_normal * torch.finfo(expected.dtype).eps
     wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
     wrong, worst, error_squares = 0, 0.0, 0.0
-    for got, wanted in zip(actual.split(_CHUNK), expected.split(_CHUNK), strict=True):
-        got, wanted = got.to(wide), wanted.to(wide)
+    width = width if width <= _CHUNK else 1
+    chunk = _CHUNK // width * width
+    for got, wanted in zip(actual.split(chunk), expected.split(chunk), strict=True):
+        got, wanted = got.to(wide).view(-1, width), wanted.to(wide).view(-1, width)
         size = wanted.abs().nan_to_num(0.0, 0.0, 0.0)
         # Where the fallback left NaN it may have left the element unwritten, so anything goes.
         error = (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill((got == wanted) | wanted.isnan(), 0.0)
@@ -99,12 +128,25 @@ def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: 
 
 
 def _typical(size: torch.Tensor) -> torch.Tensor:
-    """The root mean square, without outliers and a mask's huge fill values, which would excuse everything."""
+    """The root mean square, without outliers and a mask's huge fill values, which would excuse everything.
+
+    A row or column that is larger throughout, as an outlier token's is, was summed from larger terms, and gets more.
+    """
     size = size.masked_fill((size >= _MASK_FILL) & (size == size.max()), 0.0)
-    nonzero = (size > 0).sum().clamp(min=1)
-    geometric = (size.log().nan_to_num(neginf=0.0).sum() / nonzero).exp()
+    counted, logs = size > 0, size.log().nan_to_num(neginf=0.0)
+    nonzero = counted.sum().clamp(min=1)
+    mean_log = logs.sum() / nonzero
+    geometric = mean_log.exp()
     ordinary = size.masked_fill(size > 1e3 * geometric, 0.0) / geometric
-    return (ordinary.square().sum() / nonzero).sqrt() * geometric
+    overall = (ordinary.square().sum() / nonzero).sqrt() * geometric
+
+    def excess(dim: int) -> torch.Tensor:
+        count = counted.sum(dim, keepdim=True)
+        return torch.where(count >= _MIN_LINE, logs.sum(dim, keepdim=True) / count - mean_log, 0.0).clamp(min=0.0)
+
+    # The geometric mean ignores a line's single outliers. For normal values it is half the root mean square.
+    above = excess(0) + excess(1)
+    return torch.where(above > math.log(2), torch.maximum(overall, 2 * geometric * above.exp()), overall)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

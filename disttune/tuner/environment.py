@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from disttune.cache import Environment
+from disttune.spec import FakeTensor
 
 _CPU = torch.device("cpu")
 
@@ -24,8 +25,13 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def device_of(values: Iterable[Any]) -> torch.device:
     """Where an op runs: on the accelerator that holds any of its tensors, else on the CPU."""
-    devices = (tensor.device for value in values for tensor in tensors_in(value))
-    return next((device for device in devices if device.type != "cpu"), _CPU)
+    for value in values:
+        if isinstance(value, FakeTensor) and torch.device(value.device).type != "cpu":
+            return torch.device(value.device)
+        for tensor in tensors_in(value):
+            if not tensor.is_cpu:
+                return tensor.device
+    return _CPU
 
 
 @functools.cache

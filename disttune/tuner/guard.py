@@ -11,11 +11,11 @@ import torch
 
 from disttune.spec import TuningConfig
 from disttune.spec.inputs import checked_index, stride_order
+from disttune.spec.memory import bits_of, rewind_version, version_of, write_bits
 from disttune.tuner.environment import tensors_in
 
 SNAPSHOT_LIMIT_BYTES = 512 << 20  # for the undeclared inputs of one bucket
 
-_INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHECKSUM_CHUNK = 1 << 22
 
 
@@ -27,7 +27,7 @@ class InputChangedError(RuntimeError):
 class Watched:
     name: str
     tensor: torch.Tensor
-    bits: torch.Tensor  # the same memory as ints: NaN equals NaN, and writing doesn't disturb autograd
+    bits: torch.Tensor
     written: bool
     snapshot: torch.Tensor | None = None
     checksum: int = 0
@@ -54,11 +54,13 @@ class InputGuard:
             for tensor in tensors_in(value):
                 if id(tensor) in seen:
                     seen[id(tensor)].written |= declared
-                elif (bits := _bits_of(tensor)) is None:
+                elif (bits := bits_of(tensor)) is None:
                     self.unprotected.append(name)
                 else:
-                    seen[id(tensor)] = Watched(name, tensor, bits, declared, version=_version_of(tensor))
+                    seen[id(tensor)] = Watched(name, tensor, bits, declared, version=version_of(tensor))
         self._watched = list(seen.values())
+        given = (*inputs, *kwargs.values())
+        self._generators = [(value, value.get_state()) for value in given if isinstance(value, torch.Generator)]
         room = SNAPSHOT_LIMIT_BYTES
         for item in sorted(self._watched, key=lambda item: item.bits.nbytes):
             room -= 0 if item.written else item.bits.nbytes
@@ -68,19 +70,23 @@ class InputGuard:
                 item.checksum = _checksum(item.bits)
 
     @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [item.tensor for item in self._watched]
+
+    @property
     def written(self) -> list[Watched]:
         return [item for item in self._watched if item.written]
 
     def restore(self) -> None:
         for item in self.written:
             assert item.snapshot is not None
-            overwrite(item, item.snapshot)
+            write_bits(item.bits, item.snapshot)
 
     def notice_writes(self, outputs: Any = None) -> None:
         """After a launch: learn which inputs the op writes, even with the values that they held already."""
         returned = {_memory_of(tensor) for tensor in tensors_in(outputs)} - {None}
         for item in self._watched:
-            touched = _version_of(item.tensor) != item.version
+            touched = version_of(item.tensor) != item.version
             if item.snapshot is None:
                 if touched:
                     self._check_sum(item)
@@ -91,26 +97,27 @@ class InputGuard:
 
     def release(self) -> None:
         """Put everything back, and free the copies."""
-        self.notice_writes()
-        self.restore()
+        for generator, state in self._generators:
+            generator.set_state(state)
         watched, self._watched = self._watched, []
+        # Whatever can be restored is, before an input that can't be raises.
+        for item in watched:
+            if item.snapshot is not None:
+                if item.written or not torch.equal(item.bits, item.snapshot):
+                    write_bits(item.bits, item.snapshot)
+                rewind_version(item.tensor, item.version)
         for item in watched:
             if item.snapshot is None:
                 self._check_sum(item)
 
     def _check_sum(self, item: Watched) -> None:
-        item.version = _version_of(item.tensor)
+        item.version = version_of(item.tensor)
         if _checksum(item.bits) != item.checksum:
             self._watched = [other for other in self._watched if other is not item]
             raise InputChangedError(
                 f"a tactic changed {item.name} ({item.bits.nbytes >> 20} MiB), which was too large to copy unasked "
                 f"and couldn't be restored: list it in TuningConfig's mutates or scratch"
             )
-
-
-def overwrite(item: Watched, bits: torch.Tensor) -> None:
-    with torch.inference_mode(item.bits.is_inference()):
-        item.bits.copy_(bits)
 
 
 @contextlib.contextmanager
@@ -126,23 +133,6 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
         torch.set_rng_state(cpu)
         if gpu is not None and on_gpu is not None:
             torch.cuda.set_rng_state(on_gpu, gpu)
-
-
-def _bits_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        return None
-    try:
-        data = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
-        for dim, stride in enumerate(data.stride()):
-            if stride == 0 and data.shape[dim] > 1:  # an expanded tensor can't be copied into
-                data = data.narrow(dim, 0, 1)
-        return data.view(_INTS[data.element_size()])
-    except (RuntimeError, TypeError, NotImplementedError):
-        return None
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[int, int] | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from disttune.cache import Entry, Shapes, decode_tactic
-from disttune.spec import FALLBACK, TunableRunner, TuningConfig
+from disttune.spec import FALLBACK, FakeTensor, TunableRunner, TuningConfig
 from disttune.spec.identity import identities_of, identity_of
 from disttune.spec.signature import extras_of, is_keyed
 from disttune.spec.space import Bucket, BucketSpace
@@ -46,6 +46,8 @@ def call_signature(
     for index, value in enumerate(inputs):
         if isinstance(value, torch.Tensor):
             parts += value.shape, value.stride(), value.dtype, value.device
+        elif isinstance(value, FakeTensor):
+            parts += FakeTensor, tuple(value.shape), value.dtype, value.device
         else:
             parts.append(None if index in ignored else _mark(value))
     for name, value in kwargs.items():
@@ -149,7 +151,13 @@ class Finder:
 
 def _fits(entry: Entry, space: BucketSpace, bucket: Bucket, call: Call | None) -> bool:
     if call is None:
-        return entry.key.shapes == space.key_shapes(bucket) and is_local(entry.environment)
+        shapes = space.key_shapes(bucket)
+        if len(shapes) != len(entry.key.shapes) or not is_local(entry.environment):
+            return False
+        # Other tuners' callers give (0,) for an input that isn't a tensor.
+        return all(
+            own == given or (own, given) == ((), (0,)) for own, given in zip(entry.key.shapes, shapes, strict=True)
+        )
     key = call.key(space, bucket)
     same_tensors = (entry.key.shapes, entry.key.inputs, entry.environment) == (key.shapes, key.inputs, call.environment)
     return same_tensors and entry.key.options.endswith(key.options)

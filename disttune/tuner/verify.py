@@ -1,18 +1,20 @@
 """Checks a candidate's results against the fallback's."""
 
-import math
+import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from disttune.log import describe_error
+from disttune.spec.memory import bits_of, storage_of, version_of, write_bits
 from disttune.timing import Launch, Timer
-from disttune.tuner.compare import difference, is_data, working_tolerance
+from disttune.tuner.compare import difference, fields_of, is_all_nan, is_data, working_tolerance
 from disttune.tuner.environment import tensors_in
-from disttune.tuner.guard import SNAPSHOT_LIMIT_BYTES, InputGuard, Watched, overwrite
+from disttune.tuner.guard import InputGuard, Watched
+from disttune.tuner.stale import DirtyAllocations, dirty_free_memory, disturbed
 
 
 class VerificationError(Exception):
@@ -22,6 +24,7 @@ class VerificationError(Exception):
 class _Results(NamedTuple):
     returned: Any
     written: dict[Watched, torch.Tensor]  # as bits
+    originals: list[tuple[torch.Tensor, int]]  # the tensors that `returned` was copied from, with their versions
 
 
 class Verifier:
@@ -39,8 +42,9 @@ class Verifier:
         matches: Callable[[Any, Any], bool] | None,
     ) -> None:
         self._fallback, self._guard, self._timer, self._matches = fallback, guard, timer, matches
-        self._tolerance = working_tolerance(tensors_in(list(inputs)))
+        self._tolerance = working_tolerance([*tensors_in(list(inputs)), *guard.tensors])
         self._start: dict[Watched, torch.Tensor] = {}
+        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []  # the bits of each, and what they start as
         self._expected: _Results | None = None
         self.skipped_because: str | None = None
         self.fallback_raised = False
@@ -65,18 +69,36 @@ class Verifier:
         second = first and self._try_fallback()
         if first is None or second is None:
             return
-        self._start = {item: bits for item in first.written if (bits := _disturbed(item, first)) is not None}
-        expected = self._try_fallback() if self._start or self._timer.lockstep else first
+        for item, after in first.written.items():
+            if item.snapshot is not None and (bits := disturbed(item.snapshot, after, item.tensor.dtype)) is not None:
+                self._start[item] = bits
+        # A collective's buffer may be written by a peer at any moment.
+        self._buffers = [] if self._timer.lockstep else self._buffers_of_runner(first, second)
+        expected = self._try_fallback() if self._start or self._buffers or self._timer.lockstep else first
         if expected is None and not self._timer.lockstep:  # it checks what it finds in the buffer
-            self._start, expected, self.skipped_because, self.fallback_raised = {}, first, None, False
+            self._start, self._buffers, expected = {}, [], first
+            self.skipped_because, self.fallback_raised = None, False
         if expected is None:
             return
-        if not is_data(first.returned) and not first.written and self._matches is None:
+        results = [expected.returned, *(item.values(bits) for item, bits in expected.written.items())]
+        if not is_data(results) and self._matches is None:
             self.skipped_because = "the fallback returns nothing to compare, and isn't seen to write an input"
+        elif self._matches is None and is_all_nan(results):
+            self.skipped_because = "the fallback's results are all NaN"
         elif not self._is_repeatable(second, first):
             self.skipped_because = "the fallback isn't repeatable"
         else:
-            self._expected = expected
+            self._expected = expected._replace(originals=[])
+
+    def _buffers_of_runner(self, first: _Results, second: _Results) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Memory that the fallback fills and returns each time. It would hand a tactic the right answer."""
+        inputs, buffers = set(map(storage_of, self._guard.tensors)), []
+        for (earlier, version), (later, new_version) in zip(first.originals, second.originals, strict=False):
+            is_reused = storage_of(earlier) == storage_of(later) and storage_of(later) not in inputs
+            bits = bits_of(later) if is_reused and version != new_version else None
+            if bits is not None and (other := disturbed(bits, bits, later.dtype)) is not None:
+                buffers.append((bits, other))
+        return buffers
 
     def _is_repeatable(self, second: _Results, first: _Results) -> bool:
         try:
@@ -85,39 +107,49 @@ class Verifier:
             return False
 
     def _try_fallback(self) -> _Results | None:
-        raised: list[Exception] = []
+        causes: list[str] = []  # as text: an exception would hold the launch's tensors, in a cycle
 
         def launch() -> Any:
             try:
                 return self._fallback()
             except Exception as error:  # not fatal even in lockstep, provided that all ranks raise
-                raised.append(error)
+                causes.append(describe_error(error))
                 return None
 
         results = self._run(launch)
-        if isinstance(results, Exception) or raised:
-            cause = results if isinstance(results, Exception) else raised.pop()
-            self.skipped_because, self.fallback_raised = f"the fallback raised {describe_error(cause)}", True
-            return None
-        return results
+        if isinstance(results, Exception):
+            causes.append(describe_error(results))
+        elif not causes:
+            return results
+        self.skipped_because, self.fallback_raised = f"the fallback raised {causes[0]}", True
+        return None
 
     def _run(self, launch: Launch) -> _Results | Exception:
         returned = []
+        saved = [(bits, bits.clone()) for bits, _ in self._buffers]
 
         def start() -> None:
             self._guard.restore()
-            for item, bits in self._start.items():
-                overwrite(item, bits)
+            for bits, other in (*((item.bits, other) for item, other in self._start.items()), *self._buffers):
+                write_bits(bits, other)
+            if self._expected is not None:
+                dirty_free_memory(tensors_in(self._expected.returned))
 
         def run() -> None:
-            with _DirtyAllocations():
+            with DirtyAllocations():
                 returned.append(launch())
 
-        error = self._timer.first_launch(run, start)
-        self._guard.notice_writes(returned)
-        if error is not None:
-            return error
-        return _Results(_copied(returned.pop()), {item: item.bits.clone() for item in self._guard.written})
+        try:
+            error = self._timer.first_launch(run, start)
+            self._guard.notice_writes(returned)
+            if error is not None:
+                return error.with_traceback(None)
+            originals = [(tensor, version_of(tensor)) for tensor in tensors_in(returned)]
+            written = {item: item.bits.clone() for item in self._guard.written}
+            return _Results(_copied(returned.pop()), written, originals)
+        finally:
+            for bits, before in saved:
+                write_bits(bits, before)
 
     def _mismatch(self, actual: _Results, expected: _Results, matches: Callable[[Any, Any], bool] | None) -> str | None:
         pairs = []
@@ -139,28 +171,6 @@ class Verifier:
         return None
 
 
-def _disturbed(item: Watched, results: _Results) -> torch.Tensor | None:
-    """Other starting values for elements that the fallback didn't change, where a missing write wouldn't show."""
-    before = item.snapshot
-    if before is None or not 0 < before.nbytes <= SNAPSHOT_LIMIT_BYTES:
-        return None
-    unchanged, dtype = results.written[item] == before, item.tensor.real.dtype
-    # An update in place leaves a few elements alone by rounding.
-    by_chance = 4 * torch.finfo(dtype).eps if dtype in (torch.float16, torch.bfloat16, torch.float32) else 0.0
-    if int(unchanged.sum()) <= by_chance * before.numel():
-        return None
-    if not dtype.is_floating_point or before.element_size() == 1:
-        # Towards zero, so that an index stays in range and an fp8 stays a number. 8 is one fp8 exponent step.
-        step = 8 if dtype.is_floating_point else 1
-        other = torch.where(
-            (before & 0x7F if dtype.is_floating_point else before) >= step, before - step, before + step
-        )
-    else:
-        values = before.view(dtype).nan_to_num(0.0, 0.0, 0.0)
-        other = torch.where(values == 0, 1.0, values / 2).to(dtype).view(before.dtype)
-    return torch.where(unchanged, other, before)
-
-
 def _copied(value: Any) -> Any:
     """Results may be views of inputs or of a runner's buffer, which the next launch overwrites."""
     if isinstance(value, torch.Tensor):
@@ -172,19 +182,8 @@ def _copied(value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [_copied(item) for item in value]
         return value._make(items) if hasattr(value, "_make") else items if isinstance(value, list) else tuple(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for name, item in fields_of(value).items():
+            object.__setattr__(value, name, _copied(item))
     return value
-
-
-class _DirtyAllocations(TorchFunctionMode):
-    """Fills new, uninitialised tensors. Otherwise they tend to reuse the memory of the last right answer."""
-
-    _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in self._ALLOCATORS and result.layout is torch.strided and not result.is_quantized:
-            if result.element_size() == 1:
-                result.data.view(torch.uint8).fill_(0x7F if result.is_floating_point() else 1)
-            else:
-                result.data.fill_(math.nan if result.is_floating_point() or result.is_complex() else 1)
-        return result
