@@ -44,6 +44,7 @@ class Meeting:
         self._objections: dict[Topic, str] = {}
         self._commits: dict[Topic, set[int]] = defaultdict(set)
         self._undecided: dict[int, tuple[Topic, str]] = {}
+        self._clashing: list[Topic] = []
         self._left: set[int] = set()
 
     def invite(self, subject: Hashable, doing: str, note: Any = None) -> Together | Apart:
@@ -59,6 +60,10 @@ class Meeting:
 
     def leave(self) -> None:
         self._post.send(self._peers, self._address, (_LEFT, None, None))
+
+    def turn_away_waiting(self) -> None:
+        """`turn_away` can't answer the announcements that this rank has already read."""
+        self._post.send(self._undecided, self._address, (_LEFT, None, None))
 
     @staticmethod
     def turn_away(post: Post, scope: Address) -> None:
@@ -94,8 +99,16 @@ class Meeting:
             self._objections[topic] = blame(self._post.rank, doing, error)
             raise
         finally:
-            receipt = self._post.send(self._peers, self._address, (_VOTE, topic, self._objections.get(topic)))
+            receipt = self._post.send(self._peers, self._address, (_VOTE, topic, self._ballot(topic)))
         self._post.deliver(receipt, _SHORTEST_GRACE_S)
+
+    def _ballot(self, topic: Topic) -> dict[Topic, str]:
+        """The topics that this rank withdraws from: none to commit, or else its own and one that it clashed with.
+
+        A rank that reads this one's announcement and vote at once sees no clash, and would wait out its grace period.
+        """
+        clashing, self._clashing = self._clashing, []
+        return dict.fromkeys([topic, *clashing], self._objections[topic]) if topic in self._objections else {}
 
     def _yet_to_come(self, topic: Topic, waited_s: float) -> list[int]:
         self._read_letters()
@@ -107,12 +120,15 @@ class Meeting:
     def _objection(self, topic: Topic, absent: list[int], waited_s: float) -> str | None:
         strict = topic[0] is None
         steps = {rank: doing for rank, (doing, _) in self._announced[topic].items()}
+        # A strict step doesn't object to a clash: the forgiving side gives way, and may still come. Nor does a rank
+        # that has only just arrived: the other announcement may be over, with its vote on the way.
+        minds_clashes = not strict and waited_s >= _SHORTEST_GRACE_S
         for peer in absent:
             if peer in self._left:
                 steps[peer] = "left autotune() without that call"
-            elif not strict and peer in self._undecided and not self._is_past(self._undecided[peer][0]):
-                # A strict step doesn't object to this: the forgiving side gives way, and may still come.
-                steps[peer] = self._undecided[peer][1]
+            elif minds_clashes and peer in self._undecided and not self._is_past(self._undecided[peer][0]):
+                theirs, steps[peer] = self._undecided[peer]
+                self._clashing = [] if theirs[0] is None else [theirs]
                 return f"the ranks want different things. {list_by_state(steps)}"
         if len(set(steps.values())) > 1:
             return f"the ranks disagree. {list_by_state(steps)}"
@@ -135,16 +151,15 @@ class Meeting:
                 continue
             if kind == _ANNOUNCE:
                 self._undecided[peer] = topic, content[0]
-            else:
-                self._undecided.pop(peer, None)
-            if self._is_past(topic):
+                if not self._is_past(topic):
+                    self._announced[topic][peer] = content
                 continue
-            if kind == _ANNOUNCE:
-                self._announced[topic][peer] = content
-            elif content is None:
+            self._undecided.pop(peer, None)
+            if not content and not self._is_past(topic):
                 self._commits[topic].add(peer)
-            else:
-                self._objections.setdefault(topic, content)
+            for refused, objection in content.items():
+                if not self._is_past(refused):
+                    self._objections.setdefault(refused, objection)
 
 
 class _Grace:

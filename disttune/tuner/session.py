@@ -170,8 +170,11 @@ class Session:
         if cause := self._post.abort_cause(self._scope):
             raise DistributedError(cause)
         Meeting.turn_away(self._post, self._scope)
-        for meeting in self._guest_meetings:
-            meeting.leave()
+        for meeting in self._meetings.values():
+            if meeting in self._guest_meetings:
+                meeting.leave()
+            else:
+                meeting.turn_away_waiting()
         news = [entry for entry in self._state.table.all() if self._synced.get(entry.slot) is not entry]
         saved = self._channel.exchange("leaving autotune()", (news, self.ledger), self._save, patient=True)
         if saved:
