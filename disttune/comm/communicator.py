@@ -1,6 +1,7 @@
 """The public face of a set of ranks."""
 
 import math
+import os
 import pickle
 import socket
 import uuid
@@ -17,7 +18,7 @@ from disttune.comm.transport import SoloTransport, Transport
 DEFAULT_TIMEOUT_S = 600.0
 DEFAULT_GRACE_S = 10.0
 
-_PROCESS = uuid.uuid4().hex
+_IMPORT_ID = uuid.uuid4().hex
 
 
 def check_seconds(value: Any, name: str) -> float:
@@ -35,7 +36,7 @@ class Communicator:
         mapping: Mapping | None = None,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         grace_s: float | None = None,
-        process: str = _PROCESS,
+        process: str | None = None,
     ) -> None:
         self._post = Post(transport or SoloTransport(), check_seconds(timeout_s, "timeout_s"))
         self._mapping = mapping or Mapping()
@@ -43,6 +44,7 @@ class Communicator:
         self._channel = Channel(self._post, range(self.world_size), ("collectives",))
         # The nth tuning context on one rank meets the nth on another. Visits are contexts that only an op brought here.
         self._contexts = self._visits = 0
+        process = process or f"{_IMPORT_ID}-{os.getpid()}"  # ranks may have been forked after the import
         # Knowing the processes lets an op's own group be found among the job's ranks, whatever its back end.
         members = self._channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
         self._processes: tuple[str, ...] = tuple(process for process, _ in members)

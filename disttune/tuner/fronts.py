@@ -61,3 +61,13 @@ def init(
         with autotune(False, path):
             pass
     return comm
+
+
+def _forget_group_of_one() -> None:
+    """A process that had no peers may fork the ranks of a job. A rank's child must never join the job again."""
+    global _communicator
+    if _communicator is not None and _communicator.world_size == 1:
+        _communicator = None
+
+
+os.register_at_fork(after_in_child=_forget_group_of_one)
