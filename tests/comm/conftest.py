@@ -1,0 +1,9 @@
+import pytest
+
+from tests.ranks.scripted import scripted_timer
+
+
+@pytest.fixture(autouse=True)
+def _scripted_timer():
+    with scripted_timer():
+        yield

@@ -1,0 +1,156 @@
+"""A random job with one fault, run by the real tuner on simulated ranks."""
+
+import random
+from dataclasses import dataclass, field
+
+from disttune import AutoTuner, DistributedTuningStrategy, DynamicTensorSpec
+from disttune.tuner.settings import Settings
+from tests.comm.simulation import GRACE_S, HOP_S, TIMEOUT_S, World
+from tests.ranks.scripted import Op
+
+FAULTS = ("exception", "death", "stall", "slowness", "absence", "other op", "failing tactic", "delays", "grace")
+_AT_A_CALL = ("absence", "other op", "grace")
+_TACTICS = 6
+_CALLS = 2
+
+
+class Injected(KeyboardInterrupt):
+    """Like Ctrl-C, it can strike anywhere, and isn't taken for a tactic's failure."""
+
+
+@dataclass
+class Pick:
+    tactic: int
+    tuning_id: str
+    team: list[int]
+    has_run: bool
+
+
+@dataclass
+class Schedule:
+    seed: int
+    size: int
+    tp_size: int
+    fault: str
+    victim: int
+    step: int  # of the victim's steps, or its calls
+    seconds: float
+    strategies: list[str]
+    buckets: int
+    struck: str | None = None  # the phase that the victim was in
+    picks: dict[tuple[int, str], Pick] = field(default_factory=dict, repr=False)  # by rank and op
+    outcomes: list[object] = field(default_factory=list)
+
+    @classmethod
+    def from_seed(cls, seed):
+        rng = random.Random(seed)
+        fault = FAULTS[seed % len(FAULTS)]
+        size = 64 if seed % 100 == 99 else rng.choice([16, 32]) if seed % 50 == 25 else rng.choice([2, 2, 3, 3, 4, 6])
+        strategies = rng.choices(["parallel", "merge", "broadcast", "collective"], [5, 2, 1, 1], k=_CALLS)
+        seconds = {
+            "stall": rng.choice([0.3, rng.uniform(0.9, 1.3), 3]) * TIMEOUT_S,
+            "slowness": rng.uniform(1, 3) * TIMEOUT_S,
+            "delays": rng.choice([0.02, 0.2]) * TIMEOUT_S,
+            "grace": GRACE_S + rng.uniform(-0.02, 0.03),
+        }.get(fault, 0.0)
+        return cls(
+            seed=seed,
+            size=size,
+            tp_size=size // 2 if size > 3 and rng.random() < 0.3 else size,
+            fault=fault,
+            victim=rng.choice([0, rng.randrange(size)]),
+            step=rng.randrange(
+                _CALLS if fault in _AT_A_CALL else 40 if fault == "slowness" else rng.choice([12, 60, 150, 1000])
+            ),
+            seconds=seconds,
+            strategies=["parallel"] * _CALLS if fault == "grace" else strategies,
+            buckets=1 if size > 6 else rng.choice([1, 1, 2]),
+        )
+
+    def run(self, path=None):
+        rng = random.Random(self.seed)
+
+        def delay(sender, receiver):
+            if self.fault == "delays" and self.victim in (sender, receiver):
+                self.struck = "transit"
+                return rng.uniform(0, self.seconds)
+            return HOP_S * rng.choice([1, 1, 8] if self.size <= 6 else [1])
+
+        self.outcomes = World(self.size, delay).run(lambda node: _Rank(self, node).run(path))
+        return self
+
+
+class _Rank:
+    def __init__(self, schedule, node):
+        self._schedule, self._node = schedule, node
+        self._is_victim = node.rank == schedule.victim
+        self._rng = random.Random(f"{schedule.seed} {node.rank}")
+        self._phase, self._steps = "joining", 0
+        self._broken = set()
+
+    def run(self, path):
+        schedule, node, tuner = self._schedule, self._node, AutoTuner()
+        if self._is_victim and schedule.fault in ("exception", "death", "stall"):
+            node.on_step = self._step
+        comm = node.connect(schedule.tp_size, schedule.size // schedule.tp_size)
+        tuner.setup_distributed_state(comm._mapping, comm)
+        self._phase = "entering"
+        with tuner._open(Settings(), path):
+            self._phase = "tuning"
+            for number, strategy in enumerate(schedule.strategies):
+                node.on_step()
+                if name := self._name_of_call(number):
+                    self._call(tuner, name, strategy)
+            self._phase = "leaving"
+            self._steps = schedule.step - self._rng.randrange(3)  # a fault that is still to come strikes now
+
+    def _name_of_call(self, number):
+        schedule = self._schedule
+        if self._is_victim and schedule.fault in _AT_A_CALL and number == schedule.step:
+            schedule.struck = self._phase
+            self._node.work(schedule.seconds)
+            return {"absence": None, "other op": "other", "grace": f"op{number}"}[schedule.fault]
+        return f"op{number}"
+
+    def _call(self, tuner, name, strategy):
+        # Each rank has a favourite of its own, so that ranks that decided alone would differ.
+        costs = dict(enumerate(self._rng.sample([2**n for n in range(_TACTICS)], _TACTICS)))
+        op = Op(
+            costs,
+            name,
+            hook=lambda tactic, x: self._launch(tactic, strategy),
+            collective=strategy == "collective",
+            distributed_tuning_strategy=None if strategy == "collective" else DistributedTuningStrategy(strategy),
+            dynamic_tensor_specs=(DynamicTensorSpec(0, 0, (4, 2)[: self._schedule.buckets]),),
+        )
+        tactic = op.pick(tuner=tuner)
+        entry = next(entry for entry in op.entries(tuner) if entry.key.shapes[0][0] == 4)
+        has_run = op.launches[tactic] > 0 and tactic not in self._broken
+        self._schedule.picks[self._node.rank, name] = Pick(tactic, entry.tuning_id, entry.evidence["ranks"], has_run)
+        self._broken.clear()
+
+    def _launch(self, tactic, strategy):
+        schedule = self._schedule
+        self._node.on_step()
+        if self._is_victim and schedule.fault == "slowness" and self._is_due():
+            self._node.work(schedule.seconds)
+        if self._is_victim and schedule.fault == "failing tactic" and tactic % 3 == schedule.step % 3 and tactic >= 0:
+            schedule.struck = "a collective" if strategy == "collective" else self._phase
+            self._broken.add(tactic)
+            raise RuntimeError("injected")
+
+    def _is_due(self):
+        self._steps += 1
+        if self._schedule.struck or self._steps <= self._schedule.step:
+            return False
+        self._schedule.struck = self._phase
+        return True
+
+    def _step(self):
+        if not self._is_due():
+            return
+        if self._schedule.fault == "exception":
+            raise Injected
+        if self._schedule.fault == "death":
+            self._node.die()
+        self._node.freeze(self._schedule.seconds)

@@ -1,0 +1,77 @@
+"""Whatever goes wrong, and whenever: agreement or an error on every rank, and never a hang or a split pick."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from disttune import DistributedError
+from disttune.cache import read_cache
+from tests.comm.schedules import FAULTS, Injected, Schedule
+from tests.comm.simulation import TIMEOUT_S, Killed
+
+SCHEDULES = int(os.environ.get("SCHEDULES", "540"))
+
+
+def check_picks(schedule):
+    for (_, name), pick in schedule.picks.items():
+        assert pick.has_run, schedule
+        for mate in pick.team:
+            theirs = schedule.picks.get((mate, name))
+            assert theirs == pick or (theirs is None and schedule.outcomes[mate] is not None), schedule
+
+
+def check_endings(schedule):
+    for rank, outcome in enumerate(schedule.outcomes):
+        injected = (Injected, Killed) if rank == schedule.victim else ()
+        assert outcome is None or isinstance(outcome, (DistributedError, *injected)), schedule
+    failed = [outcome is not None for outcome in schedule.outcomes]
+    others = [outcome for rank, outcome in enumerate(schedule.outcomes) if rank != schedule.victim]
+    if is_fatal(schedule):
+        assert all(failed), schedule
+        assert all(f"rank {schedule.victim}" in str(outcome) for outcome in others), schedule
+    elif is_harmless(schedule):
+        assert not any(failed), schedule
+    elif schedule.struck == "leaving":
+        # No protocol makes the very last letter reach all ranks or none. By then every rank must have its picks.
+        assert all(others) or len(schedule.picks) == schedule.size * len(schedule.strategies), schedule
+    else:
+        assert all(failed) or not any(failed), schedule
+
+
+def is_fatal(schedule):
+    if schedule.fault in ("absence", "other op"):
+        return schedule.strategies[schedule.step] != "parallel"
+    return schedule.struck == "a collective" or (
+        schedule.fault in ("exception", "death") and schedule.struck not in (None, "leaving")
+    )
+
+
+def is_harmless(schedule):
+    if schedule.fault in ("exception", "death", "stall") and schedule.struck:
+        return schedule.fault == "stall" and schedule.seconds < TIMEOUT_S / 2
+    return True
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_path):
+    struck, teams = Counter(), Counter()
+    for seed in range(FAULTS.index(fault), SCHEDULES, len(FAULTS)):
+        path = tmp_path / f"{seed}.json" if seed % 5 == 0 else None
+        schedule = Schedule.from_seed(seed).run(path)
+        check_endings(schedule)
+        check_picks(schedule)
+        if path:
+            assert {entry.key.op for entry in read_cache(path)} >= {name for _, name in schedule.picks}, schedule
+        struck[schedule.struck] += 1
+        if fault == "grace":
+            teams[len(schedule.picks[schedule.victim, f"op{schedule.step}"].team) > 1] += 1
+    assert struck[None] < struck.total() / 2
+    if fault in ("exception", "death", "stall"):
+        assert struck.keys() >= {"tuning", "leaving"}
+    if fault == "grace":
+        assert min(teams[True], teams[False]) >= 5, "the late rank must fall on both sides of the deadline"
+
+
+def test_the_schedules_reach_64_ranks():
+    assert max(Schedule.from_seed(seed).size for seed in range(SCHEDULES)) == 64
