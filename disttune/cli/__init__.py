@@ -1,5 +1,6 @@
 """The command line. Parsing and `--help` don't import torch."""
 
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None, prog: str = "disttune tune") -> int:
         from disttune.cli.spawn import run_local_ranks
 
         return run_local_ranks(options)
+    # Until the ranks have met there is nothing to save, and Ctrl-C would only print a traceback for each.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     from disttune.cli.tune_command import tune
 
     return tune(options)

@@ -4,23 +4,23 @@ A rank may be blocked in the model's own collective, so threads do the work, and
 """
 
 import contextlib
+import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
+from disttune.cli.script import flush_streams
 from disttune.cli.terminal import say
 from disttune.comm import Address, DistributedError, Post
 
 _ADDRESS = ("command", "ending")
 _FAILED, _STOP, _STOPPED, _EXIT = range(4)
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _UNWIND_S = 1.0  # for the script's own `finally` blocks, after a signal
-_ECHO_S = 0.5
+_ANSWERS_S = 2.0
+_FAREWELL_S = 0.5
 _RANK_0_S = 5.0
 
 
@@ -28,12 +28,6 @@ class Cause(NamedTuple):
     text: str
     status: int = 1
     is_echo: bool = False  # another rank's failure may lie behind it
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__(signal.Signals(number).name)
-        self.number = number
 
 
 def interruption(rank: int, number: int) -> Cause:
@@ -52,19 +46,18 @@ class Ending:
         self._once = threading.Lock()
         post.listen(_ADDRESS, self._hear)
 
-    def catch_signals(self) -> None:
-        # Python runs handlers only between bytecodes of the main thread. The wakeup pipe is written at once.
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        for number in _SIGNALS:
-            signal.signal(number, self._interrupt)
-        os.register_at_fork(after_in_child=self._release_signals)
-        threading.Thread(target=self._watch_signals, args=(reader,), name="disttune-signals", daemon=True).start()
+    def interrupt(self, number: int) -> NoReturn:
+        """For a thread that has seen a signal. The main thread gets there first, unless it is blocked."""
+        cause = interruption(self._post.rank, number)
+        self._causes.append(cause)
+        time.sleep(_UNWIND_S)
+        self.fail(cause)
 
     def fail(self, cause: Cause | None) -> NoReturn:
         if cause is not None:
             self._causes.append(cause)
+            # Even if the job is ending already, since what rank 0 has heard so far may be only an echo of this.
+            self._send(_FAILED, self._cause(), to=0)
         self._once.acquire()  # a second caller waits here for the exit
         try:
             if self._post.rank == 0:
@@ -76,12 +69,10 @@ class Ending:
 
     def _lead(self) -> None:
         self._send(_STOP)
-        self._await(lambda: len(self._stopped) == self._post.size and not self._cause().is_echo, _ECHO_S)
+        self._await(lambda: len(self._stopped) == self._post.size and not self._cause().is_echo, _ANSWERS_S)
         self._report(self._wind_up())
 
     def _follow(self) -> None:
-        if self._causes:
-            self._send(_FAILED, self._cause(), to=0)
         self._await(lambda: self._told_to_stop or self._exit_status is not None, _RANK_0_S)
         self._wind_up()
         if self._told_to_stop:
@@ -98,16 +89,18 @@ class Ending:
         say(cause.text)
         if addition:
             say(addition)
-        self._await(self._send(_EXIT, cause.status), _ECHO_S)
+        self._await(self._send(_EXIT, cause.status), _FAREWELL_S)
 
     def _cause(self) -> Cause:
         return min(self._causes, key=lambda cause: cause.is_echo, default=Cause("rank 0 ended the job"))
 
     def _exit(self) -> NoReturn:
         status = self._exit_status or 1
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_streams()
+        # Exit hooks won't run, and it is one of them that ends these.
+        with contextlib.suppress(Exception):
+            for child in multiprocessing.active_children():
+                child.kill()
         if self._post.size > 1 and self._post.transport.can_abort_job:
             time.sleep(0.1)  # the launcher drops output that it hasn't forwarded
             with contextlib.suppress(Exception):
@@ -136,20 +129,3 @@ class Ending:
     def _await(self, condition: Callable[[], bool], limit_s: float) -> None:
         with contextlib.suppress(DistributedError):
             self._post.deliver(condition, limit_s)
-
-    def _interrupt(self, number: int, _: FrameType | None) -> None:
-        if not self._once.locked():
-            raise Interrupted(number)
-
-    def _watch_signals(self, reader: int) -> None:
-        while (number := os.read(reader, 1)[0]) not in _SIGNALS:
-            pass
-        self._causes.append(interruption(self._post.rank, number))
-        time.sleep(_UNWIND_S)
-        self.fail(None)
-
-    @staticmethod
-    def _release_signals() -> None:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)

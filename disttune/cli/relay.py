@@ -1,6 +1,7 @@
 """Every rank's warnings, shown by rank 0, each once."""
 
 import logging
+import os
 from typing import Any
 
 from disttune.cli.terminal import say
@@ -13,7 +14,7 @@ _ADDRESS = ("command", "log")
 class WarningRelay(logging.Handler):
     def __init__(self, post: Post) -> None:
         super().__init__()
-        self._post = post
+        self._post, self._process = post, os.getpid()
         self._shown: set[str] = set()
         post.listen(_ADDRESS, self._hear)
 
@@ -28,7 +29,8 @@ class WarningRelay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         # Notes on waiting must come from the rank itself, as it may be rank 0 that is stuck.
-        if self._post.rank == 0 or record.levelno < logging.WARNING:
+        # A forked child must leave its parent's connections alone.
+        if self._post.rank == 0 or record.levelno < logging.WARNING or os.getpid() != self._process:
             self._show(message)
             return
         try:

@@ -9,6 +9,7 @@ import time
 
 from disttune.cli.options import TuneOptions
 from disttune.cli.terminal import refuse, say
+from disttune.comm.errors import name_ranks
 from disttune.comm.launcher import LOOPBACK, detect_launch, free_port
 
 _TO_END_THEMSELVES_S = 5.0
@@ -69,6 +70,9 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], signals: list[int]) -> int:
     deadline = time.monotonic() + _TO_END_THEMSELVES_S
     while time.monotonic() < deadline and any(process.poll() is None for process in ranks):
         time.sleep(0.02)
+    if left := [rank for rank, process in enumerate(ranks) if process.poll() is None]:
+        cause = signal.Signals(signals[0]).name if signals else f"rank {failed} exited with status {status}"
+        say(f"killing {name_ranks(left)}, still running {_TO_END_THEMSELVES_S:g} s after {cause}")
     return status
 
 

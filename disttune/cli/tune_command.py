@@ -4,19 +4,22 @@ import contextlib
 import logging
 import os
 import signal
+import traceback
 
 import torch
 
 from disttune.cache import CacheError
-from disttune.cli.ending import Cause, Ending, Interrupted, interruption
+from disttune.cli.ending import Cause, Ending, interruption
 from disttune.cli.options import TuneOptions
 from disttune.cli.progress import ProgressBar
 from disttune.cli.relay import WarningRelay
 from disttune.cli.script import run_script, script_traceback
+from disttune.cli.signals import Interrupted, SignalWatch
 from disttune.cli.summary import print_summary
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
 from disttune.comm.bootstrap import torchrun_variables
+from disttune.comm.launcher import detect_launch
 from disttune.log import logger
 from disttune.tuner import AutoTuner, init
 from disttune.tuner.ledger import Ledger
@@ -26,12 +29,11 @@ from disttune.tuner.settings import checked_settings
 def tune(options: TuneOptions) -> int:
     try:
         comm = init(options.backend, tp_size=options.tp, pp_size=options.pp, timeout_s=options.timeout)
-        for name, value in torchrun_variables(comm).items():
-            os.environ.setdefault(name, value)
+        _export_torchrun_variables(comm)
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
     _share_cores()
-    tuner, bar, process = AutoTuner.get(), ProgressBar(), os.getpid()
+    tuner, bar = AutoTuner.get(), ProgressBar()
     tuner._state.isolate_s = options.isolate
     if comm.rank == 0 and not options.quiet:
         tuner._state.progress = bar
@@ -39,9 +41,10 @@ def tune(options: TuneOptions) -> int:
         logger.setLevel(logging.INFO)
     ending = Ending(comm._post, lambda: _wind_up(tuner, bar, options.cache))
     settings = checked_settings(True, options.strategy, options.budget, options.skip, options.retune, None, False)
+    signals = SignalWatch(ending.interrupt)
+    signals.start()
     with WarningRelay(comm._post), contextlib.ExitStack() as tuning:
         try:
-            ending.catch_signals()
             try:
                 context = tuning.enter_context(tuner._open(settings, options.cache))
             except CacheError as error:  # on every rank, so they can end in the ordinary way
@@ -49,15 +52,20 @@ def tune(options: TuneOptions) -> int:
                     say(str(error))
                 comm.barrier()
                 return 1
-            run_script(options.script, options.script_arguments)
+            with signals.raising():
+                run_script(options.script, options.script_arguments)
             tuning.close()
         except BaseException as error:
-            if os.getpid() != process:  # a child that the script forked
-                raise
             ending.fail(_cause(error, comm, options.script))
     if comm.rank == 0:
         _conclude(context.session.ledger, options, comm)
     return 0
+
+
+def _export_torchrun_variables(comm: Communicator) -> None:
+    variables = torchrun_variables(comm)
+    # Under another launcher, any that are set already describe something else, such as the job's container.
+    os.environ.update(variables | dict(os.environ) if detect_launch().launcher == "torchrun" else variables)
 
 
 def _share_cores() -> None:
@@ -77,7 +85,13 @@ def _cause(error: BaseException, comm: Communicator, script: str) -> Cause:
         return Cause(f"{script} exited{where}: {error.code}")
     if isinstance(error, DistributedError | CacheError):
         return Cause(str(error), is_echo=isinstance(error, DistributedError))
-    return Cause(f"{script} failed{where}:\n{script_traceback(error)}")
+    return Cause(f"{script} failed{where}:\n{script_traceback(error)}", is_echo=_broke_a_collective(error))
+
+
+def _broke_a_collective(error: BaseException) -> bool:
+    """As it does when another rank destroys its process group on the way out. Gloo has no error class of its own."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, RuntimeError) and files[-1].startswith(os.path.dirname(torch.distributed.__file__))
 
 
 def _wind_up(tuner: AutoTuner, bar: ProgressBar, cache: str) -> str:
@@ -97,3 +111,6 @@ def _conclude(ledger: Ledger, options: TuneOptions, comm: Communicator) -> None:
         say(f"nothing to tune: {options.script} called no tunable op{but}")
     elif not options.quiet:
         print_summary(ledger, options.cache, comm.world_size)
+        ranks, cores = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.cpu_count() or 1
+        if ranks > cores and any(ledger.entries[slot].environment.device.startswith("cpu") for slot in ledger.tuned):
+            say(f"{ranks} ranks shared {cores} cores, so the CPU times include waits for a core, which hide gains")

@@ -47,7 +47,7 @@ def free_port():
 
 
 @contextmanager
-def _started(command, cwd, env):
+def started(command, cwd, env):
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=cwd, env=env, text=True, start_new_session=True, **streams) as process:
         try:
@@ -66,7 +66,7 @@ def run_together(commands, cwd, *, status=0, **env):
     """Check that each command exits with `status`, and return their output."""
     outputs = []
     with ExitStack() as stack:
-        processes = [stack.enter_context(_started(command, cwd, environment(**env))) for command in commands]
+        processes = [stack.enter_context(started(command, cwd, environment(**env))) for command in commands]
         for process in processes:
             outputs.append(process.communicate(timeout=TIMEOUT_S)[0])
             assert process.returncode == status, outputs[-1]

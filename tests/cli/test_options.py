@@ -1,0 +1,83 @@
+import pytest
+
+from disttune.cli import main
+from disttune.cli.options import parse_tune_options
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("job.py", "job", "-odd.py"):
+        (tmp_path / name).touch()
+
+
+def parse(*arguments):
+    return parse_tune_options(arguments, "tune")
+
+
+def test_defaults():
+    options = parse("job.py")
+    assert (options.cache, options.strategy, options.timeout) == ("disttune-cache.json", "parallel", 600)
+    assert (options.ranks, options.pp, options.skip) == (1, 1, [])
+    assert options.budget is options.tp is options.isolate is options.backend is None
+    assert not options.retune and not options.quiet
+
+
+def test_every_option():
+    flags = "--cache c.json --strategy Merge --budget 1.5 --tp 2 --pp=3 --timeout 9 --isolate 0.5 --backend gloo"
+    flags += " --skip a --skip b --retune --quiet -n6"
+    assert vars(parse(*flags.split(), "job.py")) == {
+        "script": "job.py", "script_arguments": [], "flags": flags.split(), "cache": "c.json", "strategy": "merge",
+        "budget": 1.5, "tp": 2, "pp": 3, "timeout": 9, "isolate": 0.5, "backend": "gloo", "skip": ["a", "b"],
+        "retune": True, "quiet": True, "ranks": 6,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("before", [[], ["--"], ["--quiet"], ["--skip", "job.py", "--"]], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [["--"], ["--", "--", "x"], ["-n", "3"], ["", ""], ["-h"], ["--retune", "--", "--cache"]], ids=str
+)
+def test_all_that_follows_the_script_is_its_own(before, arguments):
+    options = parse(*before, "job.py", *arguments)
+    assert (options.script, options.script_arguments) == ("job.py", arguments)
+    assert (options.ranks, options.retune) == (1, False)
+
+
+def test_a_script_whose_name_looks_like_an_option():
+    assert parse("--", "-odd.py").script == "-odd.py"
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "no command"),
+        ("polish", "unknown command 'polish'"),
+        ("tune", "no script to tune"),
+        ("tune gone.py", "gone.py: no such script"),
+        ("tune \x1b[2J.py", "\\x1b[2J.py: no such script"),
+        ("tune .", "is a folder"),
+        ("tune --cache job.py job.py", "--cache needs"),
+        ("tune --cache ./job job", "--cache needs"),
+        ("tune --cache= job.py", "--cache needs"),
+        ("tune --strategy best job.py", "invalid choice: 'best'"),
+        ("tune --budget -1 job.py", "--budget"),
+        ("tune --budget nan job.py", "--budget"),
+        ("tune --timeout 0 job.py", "--timeout"),
+        ("tune --isolate inf job.py", "--isolate"),
+        ("tune --tp 1.5 job.py", "isn't an int"),
+        ("tune -n 0 job.py", "isn't an int from 1 up"),
+        ("tune --re job.py", "unrecognized arguments: --re"),
+    ],
+)
+def test_misuse_gets_one_line(capsys, line, complaint):
+    assert main(line.split()) == 2
+    output, errors = capsys.readouterr()
+    assert not output and errors.startswith("disttune: ") and errors.count("\n") == 1
+    assert complaint in errors
+
+
+def test_n_is_refused_under_a_launcher(capsys, monkeypatch):
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert main(["tune", "-n", "2", "job.py"]) == 2
+    assert "torchrun has started 4 already" in capsys.readouterr().err
