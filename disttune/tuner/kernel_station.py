@@ -6,6 +6,7 @@ from typing import Any
 
 from disttune.log import logger
 from disttune.timing import DeviceLostError
+from disttune.timing.compiling import first_launches
 from disttune.timing.isolation import CannotIsolateError, Isolated, WorkerLostError
 from disttune.tuner.call import Candidate
 from disttune.tuner.kernel_launcher import Job, Launcher, MakeJob, NumberedLaunch
@@ -31,11 +32,12 @@ class KernelStation:
         self._isolated = None if timeout_s is None else Isolated(timeout_s, Launcher, *launcher_arguments)
         self._ready_here: set[int] = set()
         self._ready_in_worker: set[int] = set()
+        self._warmed: dict[Candidate, Failure | None] = {}
         self._unsendable: set[int] = set()
         self._screener = Screener(self, rank, top_k)
 
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming:
-        return Warming({candidate: self._make_ready(candidate.tactic) for candidate in candidates}, graph=False)
+        return Warming(first_launches(candidates, self._warm_one), graph=False)
 
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
         self._note("timing a search space")
@@ -61,6 +63,11 @@ class KernelStation:
         self._launcher.close()
         if self._isolated is not None:
             self._isolated.close()
+
+    def _warm_one(self, candidate: Candidate) -> Failure | None:
+        if candidate not in self._warmed:
+            self._warmed[candidate] = self._make_ready(candidate.tactic)
+        return self._warmed[candidate]
 
     def _make_ready(self, index: int) -> Failure | None:
         if index in self._ready_here or index in self._ready_in_worker:

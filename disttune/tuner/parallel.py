@@ -1,5 +1,7 @@
 """`PARALLEL`: each candidate is compiled and raced on one rank, and a few finalists meet on all."""
 
+import math
+import random
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from disttune.search import Measurement
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
-from disttune.tuner.heat import Heat, Station
+from disttune.tuner.heat import Heat, Station, warm
 from disttune.tuner.reports import Failure, Screening
 from disttune.tuner.team import Team
 
@@ -65,6 +67,9 @@ class DealtSearch:
             self._finals.enter(self._timed_by)
             return
         shares, winner = self._deal(dealt), None
+        if self._finals.deadline.left_s == math.inf:
+            # No rank times while another still compiles or loads, on cores or a GPU that they may share.
+            self._team.ask(warm, {rank: (share, math.inf) for rank, share in shares.items()})
         while True:
             failures_before = len(self._finals.failures)
             self._screen(shares)
@@ -84,11 +89,13 @@ class DealtSearch:
     def _deal(self, candidates: list[Candidate]) -> dict[int, list[Candidate]]:
         kept = {c: self._owners[c] for c in candidates if self._owners.get(c) in self._timed_by[c]}
         load = Counter(kept.values())
-        shares = defaultdict(list)
-        for candidate in candidates:
+        # A space is usually a product, so dealing in order would give one rank all that are slow to compile.
+        for candidate in random.Random(0).sample(candidates, len(candidates)):
             if candidate not in kept:
                 self._owners[candidate] = min(self._timed_by[candidate], key=load.__getitem__)
                 load[self._owners[candidate]] += 1
+        shares = defaultdict(list)
+        for candidate in candidates:
             shares[self._owners[candidate]].append(candidate)
         return shares
 

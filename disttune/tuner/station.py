@@ -1,8 +1,9 @@
 """The launches of one bucket, in this process."""
 
 import functools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,13 @@ from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.runner import wants_preparation
 from disttune.timing import DeviceLostError, Launch, Timer, make_timer
 from disttune.timing.isolation import watched
+from disttune.timing.turns import gpu_turn
 from disttune.tuner.call import Candidate
 from disttune.tuner.guard import InputChangedError, InputGuard
 from disttune.tuner.reports import Failure, Verdict, name_any_of
 from disttune.tuner.verify import Verifier
+
+_STALL_S = 0.005
 
 
 class Problem(NamedTuple):
@@ -85,13 +89,39 @@ class LocalStation:
             results = self.timer.sample([self._launch(candidate) for candidate in batch], self._before())
         return [self._failure(result) if isinstance(result, Exception) else result for result in results]
 
+    def sample_unlaunched(self, batch: Sequence[Candidate]) -> list[float | Failure] | None:
+        """A round that is also its candidates' first launch. None if one of them still had work to do for that."""
+        stalled = False
+
+        def watching(launch: Launch) -> None:
+            nonlocal stalled
+            if not stalled:
+                started = time.perf_counter()
+                launch()
+                stalled = time.perf_counter() - started > _STALL_S
+
+        with self._blaming(batch):
+            launches = [functools.partial(watching, self._launch(candidate)) for candidate in batch]
+            try:
+                results = self.timer.sample(launches, self._before())
+            except DeviceLostError as error:
+                error.suspects = tuple(launch.args[0] for launch in launches if launch in error.suspects)
+                raise
+            self.guard.notice_writes()
+        if stalled:
+            return None
+        self._has_run.update(c for c, result in zip(batch, results, strict=True) if not isinstance(result, Exception))
+        return [self._failure(result) if isinstance(result, Exception) else result for result in results]
+
     def compare(self, candidate: Candidate) -> Verdict:
         """Run `candidate` beside the fallback."""
         if self._verifier is None:
             check = self._problem.config.verify
             matches = check if callable(check) else None
             self._verifier = Verifier(self._run_fallback, self.guard, self._untimed, self._problem.inputs, matches)
-        with self._blaming([candidate]):
+        # Another rank may be timing on the same GPU.
+        takes_turns = self._problem.device.type == "cuda" and not self._problem.lockstep
+        with self._blaming([candidate]), gpu_turn(self._problem.device) if takes_turns else nullcontext():
             error = self._verifier.check(self._launch(candidate))
         failure = None if error is None else self._failure(error)
         return Verdict(failure, self._verifier.skipped_because, self._verifier.fallback_raised)
@@ -135,7 +165,13 @@ class LocalStation:
                 if self._problem.lockstep or isinstance(problem, InputChangedError):
                     raise
                 return self._failure(problem)
-            error = timer.first_launch(launch, self._before())
+            try:
+                error = timer.first_launch(launch, self._before())
+            except Exception:
+                raise
+            except BaseException:  # abandoned for a compilation, perhaps after a write
+                self.guard.notice_writes()
+                raise
             self.guard.notice_writes()
         if error is not None:
             return self._failure(error)

@@ -1,11 +1,15 @@
 """One rank's work on one bucket: its inputs, its candidates, and where they are launched."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from disttune.spec import OptimizationProfile, TuningConfig
 from disttune.spec.inputs import build_inputs
 from disttune.spec.runner import listing_kwargs
+from disttune.timing.compiling import compiling_in_place, first_launches
 from disttune.timing.isolation import CannotIsolateError
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Call, Candidate
@@ -14,10 +18,21 @@ from disttune.tuner.parallel import Screener
 from disttune.tuner.reports import Failure, Screening, Verdict, Warming
 from disttune.tuner.station import LocalStation, Problem
 
+_WORTH_SKIPPING = 20  # first launches; a wrong guess costs one compilation while the GPU is held
+
 
 class Isolation(NamedTuple):
     timeout_s: float
     on_loss: Callable[[str], None]  # told why, before the first launch without it
+
+
+@dataclass
+class History:
+    """What a call's earlier buckets have shown."""
+
+    launched: set[Candidate] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    depends_on_shape: bool = False  # a first launch was slow again in a later bucket
 
 
 class TacticTypeError(TypeError):
@@ -35,6 +50,7 @@ class Trials:
         lockstep: bool,
         note: Callable[[str], object],
         isolation: Isolation | None,
+        history: History,
     ) -> None:
         inputs = build_inputs(call.config, call.inputs, profile.get_opt_shapes())
         self.tactics = dict(_list_tactics(call, inputs, profile))
@@ -51,6 +67,16 @@ class Trials:
         self.guard, self.timer = self._local.guard, self._local.timer
         self._isolated = isolation and IsolatedStation(problem, self.guard, isolation.timeout_s)
         self._isolation = isolation
+        self._lockstep, self._history = lockstep, history
+        # On CUDA the host's cost stays out of a sample, so a kernel that is loaded needs no untimed launch.
+        is_plain = call.device.type == "cuda" and not (lockstep or isolation or config.use_cuda_graph)
+        self._may_skip_first_launches = is_plain and not history.depends_on_shape
+        for item in self.guard._watched:
+            item.written |= item.name in history.written and item.snapshot is not None
+        self._warmed: dict[Candidate, Failure | None] = {}
+        self._unlaunched: set[Candidate] = set()
+        self._exits = contextlib.ExitStack()
+        self._exits.enter_context(compiling_in_place())
         self._verdicts: dict[Candidate, Verdict] = {}
         self._screener: Screener | None = Screener(self, rank)
         self.samples = 0
@@ -65,21 +91,27 @@ class Trials:
         return self._local.run_once(candidate)
 
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming:
-        deadline, results = Deadline(limit_s), {}
-        for candidate in candidates:
-            self._note(f"in the first launch of {candidate} for {self._op!r}")
-            results[candidate] = self._at_station("make_ready", candidate)
-            if deadline.passed():
-                break
-        if self._isolated is not None and not self._isolated.graph:
-            self.timer.graph = False
-        return Warming(results, self.timer.graph)
+        new = [candidate for candidate in candidates if candidate not in self._warmed]
+        if self._may_skip_first_launches and limit_s == math.inf:
+            # The fallback is usually a library, which loads other kernels for other shapes.
+            known = [c for c in new if c in self._history.launched and not c.is_fallback]
+            if len(known) >= _WORTH_SKIPPING:
+                self._unlaunched.update(known)
+                self._warmed.update(dict.fromkeys(known))
+        self._launch_first([candidate for candidate in new if candidate not in self._warmed], Deadline(limit_s))
+        return Warming({c: self._warmed[c] for c in candidates if c in self._warmed}, self.timer.graph)
 
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
         self._note(f"timing {self._op!r}")
         if not graph:
             self.timer.graph = False
         self.samples += len(batch)
+        if unlaunched := [candidate for candidate in dict.fromkeys(batch) if candidate in self._unlaunched]:
+            self._unlaunched.difference_update(unlaunched)
+            if (results := self._local.sample_unlaunched(batch)) is not None:
+                return results
+            self._history.depends_on_shape = True
+            self._launch_first(unlaunched, Deadline(math.inf))
         return self._at_station("sample", batch, graph)
 
     def verify(self, candidate: Candidate) -> Verdict:
@@ -99,11 +131,24 @@ class Trials:
 
     def close(self) -> None:
         isolated, self._isolated, self._screener = self._isolated, None, None
-        try:
+        self._history.written.update(item.name for item in self.guard.written)
+        with self._exits, contextlib.closing(self._local):
             if isolated is not None:
                 isolated.close()
-        finally:
-            self._local.close()
+
+    def _launch_first(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
+        def launch(candidate: Candidate) -> Failure | None:
+            self._note(f"in the first launch of {candidate} for {self._op!r}")
+            return self._at_station("make_ready", candidate)
+
+        if self._lockstep:  # every rank must launch the same ones, in the same order
+            results = {candidate: launch(candidate) for candidate in candidates}
+        else:
+            results = first_launches(candidates, launch, deadline.passed, lambda candidate: candidate.runner)
+        self._warmed.update(results)
+        self._history.launched.update(candidate for candidate, failure in results.items() if failure is None)
+        if self._isolated is not None and not self._isolated.graph:
+            self.timer.graph = False
 
     def _at_station(self, method: str, *arguments: Any) -> Any:
         if self._isolation is not None and self._isolated is not None:

@@ -14,7 +14,7 @@ from disttune.tuner.call import Call, Candidate
 from disttune.tuner.guard import InputChangedError
 from disttune.tuner.reports import Failure, Opening, Outcome, Screening, Verdict, Warming
 from disttune.tuner.table import Place
-from disttune.tuner.trials import Isolation, TacticTypeError, Trials
+from disttune.tuner.trials import History, Isolation, TacticTypeError, Trials
 
 if TYPE_CHECKING:
     from disttune.tuner.context import Context
@@ -35,6 +35,7 @@ class Workbench:
         self._stats = context.state.stats.of(call.op)
         self._is_independent = strategy is DistributedTuningStrategy.INDEPENDENT
         self._trials: Trials | None = None
+        self._history = History()
         self._place: Place
 
     def place(self, bucket: Bucket) -> Place:
@@ -78,7 +79,7 @@ class Workbench:
         note(f"building inputs for {self.call.op!r}")
         try:
             self._trials = trials = Trials(
-                self.call, self.space.profile(bucket), self.rank, self.lockstep, note, self._isolation()
+                self.call, self.space.profile(bucket), self.rank, self.lockstep, note, self._isolation(), self._history
             )
         except _FATAL:
             raise

@@ -1,0 +1,58 @@
+"""The cost of a cache hit, as a multiple of the least that any lookup must do.
+
+    python benchmarks/lookup.py
+
+The floor builds a tuple of three tensors' shapes, dtypes, strides and devices, and finds it in a dict.
+"""
+
+import timeit
+
+import torch
+
+import disttune
+from disttune import DynamicTensorSpec, TuningConfig
+
+CALLS, REPEATS = 5_000, 60
+
+
+class Addmm(disttune.TunableRunner):
+    def __init__(self, alpha: int = 1) -> None:
+        self.alpha = alpha
+
+    def get_valid_tactics(self, inputs, profile):
+        return [0]
+
+    def forward(self, inputs, *, tactic=-1):
+        x, w, bias = inputs
+        return torch.addmm(bias, x, w, alpha=self.alpha)
+
+
+def new_config() -> TuningConfig:
+    rows = DynamicTensorSpec(0, 0, (1, 8, 64), lambda size: disttune.next_positive_power_of_2(size))
+    return TuningConfig(dynamic_tensor_specs=(rows,))
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    inputs = [torch.randn(shape, device=device) for shape in ((7, 32), (32, 16), (16,))]
+    tuner, runners, config = disttune.AutoTuner.get(), [Addmm()], new_config()
+    with disttune.autotune():
+        tuner.choose_one("addmm", runners, config, inputs)
+    table = {tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs]): 0}  # noqa: C409 - a list is quicker
+
+    cases = {
+        "floor": lambda: table[tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs])],  # noqa: C409
+        "hit": lambda: tuner.choose_one("addmm", runners, config, inputs),
+        "making a runner and a config": lambda: ([Addmm()], new_config()),
+        "making them, and a hit": lambda: tuner.choose_one("addmm", [Addmm()], new_config(), inputs),
+    }
+    # Interleaved, so that a noisy moment falls on all cases alike.
+    rounds = [[timeit.timeit(case, number=CALLS) for case in cases.values()] for _ in range(REPEATS)]
+    best_us = [min(times) / CALLS * 1e6 for times in zip(*rounds, strict=True)]
+    assert tuner.stats["addmm"].misses == 0
+    for name, time_us in zip(cases, best_us, strict=True):
+        print(f"{name:30} {time_us:6.2f} µs {time_us / best_us[0]:6.2f}x")
+
+
+if __name__ == "__main__":
+    main()

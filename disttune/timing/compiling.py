@@ -1,0 +1,103 @@
+"""First launches, with Triton's compilations spread over the idle cores.
+
+Triton offers its compilations to whatever is in `_async_compile.active_mode`. A launch that needs one is abandoned
+there, and repeated once a thread has compiled the kernel. This is the only use of that private name.
+"""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from disttune.timing.cores import cores_for_this_rank
+
+Item = TypeVar("Item", bound=Hashable)
+Result = TypeVar("Result")
+
+_MAX_DEFERRALS = 4  # a tactic that tunes a kernel of its own would otherwise start over for each configuration
+_MAX_THREADS = 16  # the front end holds the GIL, so more don't help
+_CHECK_EVERY_S = 0.05
+
+
+class _Deferred(BaseException):
+    """Not an `Exception`, so that a runner's own handlers let it through."""
+
+
+def first_launches(
+    items: Sequence[Item],
+    launch: Callable[[Item], Result],
+    should_stop: Callable[[], bool] = lambda: False,
+    family: Callable[[Item], Hashable] = lambda item: None,
+) -> dict[Item, Result]:
+    """`launch` each item, or as many as `should_stop` allows, and at least one.
+
+    A family's first launch that compiles is never abandoned, as it may be setting up state that the others share.
+    """
+    threads = min(cores_for_this_rank(), _MAX_THREADS, len(items))
+    compiler, results = _Compiler(threads), dict[Item, Result]()
+    ready = deque((item, 0) for item in items)
+    waiting: list[tuple[Future[Any], Item, int]] = []
+    started: set[Hashable] = set()
+    try:
+        while (ready or waiting) and not (results and should_stop()):
+            if not ready:
+                done, _ = wait([future for future, *_ in waiting], _CHECK_EVERY_S, FIRST_COMPLETED)
+                ready.extend((item, deferrals) for future, item, deferrals in waiting if future in done)
+                waiting = [entry for entry in waiting if entry[0] not in done]
+                continue
+            item, deferrals = ready.popleft()
+            compiler.defers, compiler.was_asked = family(item) in started and deferrals < _MAX_DEFERRALS, False
+            try:
+                with _offering_to(compiler if threads > 1 else None):
+                    results[item] = launch(item)
+            except _Deferred as deferred:
+                waiting.append((deferred.args[0], item, deferrals + 1))
+                continue
+            if compiler.was_asked:
+                started.add(family(item))
+            elif "AsyncCompileMode" in str(results[item]):  # the tactic has a pool of its own, and they can't nest
+                results[item] = launch(item)
+    finally:
+        compiler.close()
+    return results
+
+
+def compiling_in_place() -> contextlib.AbstractContextManager[None]:
+    """For an op that is tuned inside another's first launch, and mustn't be abandoned with it."""
+    return _offering_to(None)
+
+
+class _Compiler:
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(max(threads, 1), "disttune-compile")
+        self._futures: dict[Any, Future[Any]] = {}
+        self.defers = self.was_asked = False
+
+    def submit(self, key: Any, compile_kernel: Callable[[], Any], register: Callable[[Any], None], *_: Any) -> Any:
+        self.was_asked = True
+        if key not in self._futures and self.defers:
+            self._futures[key] = self._pool.submit(compile_kernel)
+        future = self._futures.get(key)
+        if future is not None and not future.done() and self.defers:
+            raise _Deferred(future)
+        kernel = compile_kernel() if future is None else future.result()
+        register(kernel)
+        return kernel
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _offering_to(compiler: _Compiler | None) -> Iterator[None]:
+    active: Any = getattr(sys.modules.get("triton.runtime._async_compile"), "active_mode", None)
+    if active is None or not isinstance(active.get(), _Compiler | None):
+        yield
+        return
+    token = active.set(compiler)
+    try:
+        yield
+    finally:
+        active.reset(token)

@@ -1,0 +1,16 @@
+"""How this host's cores are shared."""
+
+import os
+
+_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+
+
+def ranks_on_this_host() -> int:
+    sizes = (os.environ.get(name, "") for name in _LOCAL_SIZE_VARIABLES)
+    return max(next((int(size) for size in sizes if size.isdecimal()), 1), 1)
+
+
+def cores_for_this_rank() -> int:
+    """The host's cores over its ranks, or fewer if the launcher has bound this one."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(allowed, (os.cpu_count() or 1) // ranks_on_this_host()), 1)

@@ -1,0 +1,111 @@
+"""Triton's compilations on idle cores. A stand-in driver lets real kernels compile for a GPU that isn't there."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from disttune.timing import compiling
+from disttune.timing.compiling import compiling_in_place, first_launches
+from disttune.timing.cores import cores_for_this_rank
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """`kernel.launch(n)` goes through Triton's own JIT. `kernel.threads` says where each `n` was compiled."""
+    import triton.language as tl
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import jit
+
+    target = GPUTarget("cuda", 90, 32)
+    device = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=device))
+    monkeypatch.setattr(compiling, "cores_for_this_rank", lambda: 4)
+    state = SimpleNamespace(threads={}, meeting=None)
+
+    def compile_kernel(source, **_):
+        (n,) = source.constants.values()
+        assert n not in state.threads, "compiled twice"
+        state.threads[n] = threading.current_thread().name
+        if state.meeting and threading.current_thread() is not threading.main_thread():
+            state.meeting.wait(30)
+        if n == 13:
+            raise ValueError("unlucky")
+        return f"binary {n}"
+
+    monkeypatch.setattr(triton.compiler, "compile", compile_kernel)
+
+    def function(n: tl.constexpr):
+        pass
+
+    jitted = jit.JITFunction(function)
+
+    def launch(n):
+        try:
+            return jitted.warmup(n, grid=(1,))
+        except Exception as error:
+            return error
+
+    state.launch = launch
+    return state
+
+
+def test_all_but_the_first_compile_at_the_same_time(kernel):
+    kernel.meeting = threading.Barrier(4)
+    assert first_launches(range(5), kernel.launch) == {n: f"binary {n}" for n in range(5)}
+    assert [n for n, thread in kernel.threads.items() if thread == "MainThread"] == [0]
+    assert kernel.launch(3) == "binary 3"
+
+
+def test_a_failed_compilation_is_that_launch_s_own_error(kernel):
+    results = first_launches([1, 13, 2], kernel.launch)
+    assert (str(results[13]), results[2]) == ("unlucky", "binary 2")
+
+
+def test_a_launch_of_many_kernels_finishes(kernel):
+    results = first_launches([100, 200], lambda base: [kernel.launch(base + n) for n in range(8)])
+    assert results[200] == [f"binary {200 + n}" for n in range(8)]
+
+
+def test_each_family_sets_up_undisturbed(kernel):
+    first_launches(range(6), kernel.launch, family=lambda n: n // 3)
+    assert sorted(n for n, thread in kernel.threads.items() if thread == "MainThread") == [0, 3]
+
+
+def test_an_inner_op_is_not_abandoned(kernel):
+    def launch(n):
+        kernel.launch(n)
+        with compiling_in_place():
+            return kernel.launch(100 + n)
+
+    first_launches(range(3), launch)
+    assert {kernel.threads[100 + n] for n in range(3)} == {"MainThread"}
+
+
+def test_a_tactic_with_its_own_pool_still_runs(kernel):
+    def launch(n):
+        try:
+            with ThreadPoolExecutor(1) as pool, triton.AsyncCompileMode(pool):
+                kernel.launch(n)
+        except RuntimeError as error:
+            return error
+        return kernel.launch(n)
+
+    assert first_launches([1, 2], launch) == {1: "binary 1", 2: "binary 2"}
+
+
+def test_it_stops_when_told_but_not_before_one_result(kernel):
+    assert first_launches(range(9), kernel.launch, should_stop=lambda: True) == {0: "binary 0"}
+
+
+@pytest.mark.parametrize(("ranks", "allowed", "share"), [("1", 16, 16), ("8", 16, 2), ("2", 1, 1), ("32", 16, 1)])
+def test_ranks_share_the_cores(monkeypatch, ranks, allowed, share):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)))
+    assert cores_for_this_rank() == share
