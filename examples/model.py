@@ -42,9 +42,10 @@ ON_GPU = Config(
     "cuda", torch.bfloat16, width=4096, heads=32, kv_heads=8, mlp_width=14336, vocabulary=32000,
     prompt_tokens=128, tolerance=3e-2,
 )  # fmt: skip
+# Small enough for a laptop. On smaller layers still, the cost of a call hides what a tactic gains.
 ON_CPU = Config(
-    "cpu", torch.float32, width=256, heads=4, kv_heads=2, mlp_width=512, vocabulary=1024,
-    prompt_tokens=8, tolerance=1e-4,
+    "cpu", torch.float32, width=512, heads=8, kv_heads=4, mlp_width=1536, vocabulary=3072,
+    prompt_tokens=16, tolerance=1e-4,
 )  # fmt: skip
 
 
@@ -154,7 +155,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="compare the logits with those of plain torch")
     args = parser.parse_args()
     if config is ON_CPU:
-        torch.set_num_threads(1)  # Layers this small gain nothing from threads, which would fight over the cores.
+        torch.set_num_threads(1)  # One core a rank, so that picks hold however many ranks share the host.
 
     length = args.prompt_tokens + args.new_tokens
     generator = torch.Generator().manual_seed(1)

@@ -1,4 +1,4 @@
-"""The CPU tactics of `linear`. Each reaches another BLAS routine, or gives the same one another shape."""
+"""The CPU tactics of `linear`. Each reaches another routine or library, or gives the same one another shape."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from torch import Tensor
 
 TRANSPOSED = "transposed"
 MATVEC = "matvec"
+ONEDNN = "onednn"
+ONEDNN_TRANSPOSED = "onednn_transposed"
 
 _MAX_MATVEC_ROWS = 4  # It reads the whole weight again for each row.
 _MAX_BLOCKS = 64  # Each block costs a call from Python.
@@ -23,11 +25,14 @@ class Blocked:
 _BLOCKED = (*(Blocked("columns", size) for size in (128, 512, 2048)), *(Blocked("rows", size) for size in (64, 512)))
 
 
-def tactics(m: int, n: int) -> list[str | Blocked]:
+def tactics(m: int, n: int, dtype: torch.dtype) -> list[str | Blocked]:
     """The tactics worth timing for a result of `m` rows and `n` columns."""
     extent = {"rows": m, "columns": n}
     blocked = [tactic for tactic in _BLOCKED if tactic.size < extent[tactic.over] <= tactic.size * _MAX_BLOCKS]
-    return [TRANSPOSED, MATVEC, *blocked] if m <= _MAX_MATVEC_ROWS else [TRANSPOSED, *blocked]
+    matvec = [MATVEC] if m <= _MAX_MATVEC_ROWS else []
+    # Torch sends 16-bit products to oneDNN by itself, where the CPU suits, but float32 ones to its BLAS.
+    onednn = [ONEDNN, ONEDNN_TRANSPOSED] if dtype == torch.float32 and torch.backends.mkldnn.is_available() else []
+    return [TRANSPOSED, *matvec, *onednn, *blocked]
 
 
 def run(tactic: str | Blocked, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,6 +42,11 @@ def run(tactic: str | Blocked, x: Tensor, weight: Tensor, bias: Tensor | None) -
         return _transposed(x, weight, bias)
     if tactic == MATVEC:
         return _matvec(x, weight, bias)
+    if tactic == ONEDNN:
+        return _onednn(x, weight, bias)
+    if tactic == ONEDNN_TRANSPOSED:
+        y = _onednn(weight, x, None).t().contiguous()
+        return y if bias is None else y.add_(bias)
     raise ValueError(f"linear has no tactic {tactic!r}")
 
 
@@ -48,6 +58,12 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = [torch.mv(weight, row) if bias is None else torch.addmv(bias, weight, row) for row in x.unbind()]
     return rows[0][None] if len(rows) == 1 else torch.stack(rows)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # It reads an operand's memory as if there were no gaps in it.
+    x, weight, bias = x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _blocked(tactic: Blocked, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

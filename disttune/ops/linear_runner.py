@@ -30,7 +30,7 @@ class LinearRunner(TunableRunner):
         x, weight, _ = inputs
         m, (n, k) = x.shape[0], weight.shape
         if not x.is_cuda:
-            return [FALLBACK, *linear_cpu.tactics(m, n)]
+            return [FALLBACK, *linear_cpu.tactics(m, n, x.dtype)]
         gpu = linear_tiles.describe_gpu(x.device)
         return [FALLBACK] if gpu is None else [FALLBACK, *linear_tiles.tactics(m, n, k, x.element_size(), gpu)]
 

@@ -13,7 +13,9 @@ from disttune.ops.linear_runner import CONFIG, MAX_ROWS, RUNNER, bucket_of, buck
 from tests.ops.reference import assert_is_linear, operands, strided
 
 TACTICS = [-1, "transposed", "matvec", Blocked("columns", 4), Blocked("rows", 2)]
+ONEDNN = ["onednn", "onednn_transposed"] if torch.backends.mkldnn.is_available() else []
 every_tactic = pytest.mark.parametrize("tactic", TACTICS, ids=str)
+every_float32_tactic = pytest.mark.parametrize("tactic", TACTICS + ONEDNN, ids=str)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
@@ -34,6 +36,20 @@ def test_the_matrix_vector_path_is_listed_for_few_rows_only():
     assert "matvec" not in RUNNER.get_valid_tactics(operands(64, 8, 8), None)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_onednn_is_listed_for_float32_only(dtype):
+    listed = RUNNER.get_valid_tactics(operands(4, 8, 8, dtype), None)
+    assert [tactic for tactic in listed if tactic in ONEDNN] == (ONEDNN if dtype == torch.float32 else [])
+
+
+@every_float32_tactic
+def test_float32_gradients_match_those_of_torch(pick, tactic):
+    pick(tactic)
+    inputs = [t.requires_grad_() for t in operands(3, 5, 4)]
+    actual, expected = (torch.autograd.grad(op(*inputs).sigmoid_().sum(), inputs) for op in (linear, F.linear))
+    assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(actual, expected, strict=True))
+
+
 def test_an_unknown_tactic_is_named():
     with pytest.raises(ValueError, match="no tactic 'fastest'"):
         RUNNER(operands(1, 8, 8), tactic="fastest")
@@ -45,7 +61,7 @@ def test_rows_round_up_to_a_power_of_two_below_the_cap():
     assert buckets_up_to(10**9)[-1] == MAX_ROWS
 
 
-@every_tactic
+@every_float32_tactic
 @pytest.mark.parametrize("leading", [(), (1,), (6,), (2, 3), (1, 3, 1, 2)], ids=str)
 def test_any_leading_dimensions(pick, tactic, leading):
     lookups = pick(tactic)
@@ -55,11 +71,14 @@ def test_any_leading_dimensions(pick, tactic, leading):
     assert lookups[0][0].shape == x.shape
 
 
-@every_tactic
+@every_float32_tactic
 def test_any_strides(pick, tactic):
     lookups = pick(tactic)
     x, weight, bias = operands(6, 9, 7)
     layouts = [
+        [x[:, :1].t(), weight[:, :6], bias],
+        [x[:1].t().contiguous().t(), weight[:1].t().contiguous().t(), bias[:1]],
+        [x[:, 2:3], weight[:, 2:3], bias],
         [strided(x), strided(weight), strided(bias)],
         [x.t().contiguous().t(), weight.t().contiguous().t(), None],
         [x.view(2, 3, 7).transpose(0, 1), weight, bias],
