@@ -12,13 +12,16 @@ from disttune.cache import Entry, describe_tactic
 from disttune.cli.terminal import printable
 from disttune.tuner.ledger import Ledger
 
+_COLUMNS = ("op", "bucket", "pick", "time", "gain", "notes")
 _MAX_ROWS = 200
 _PIPE_WIDTH = 400  # wide enough that nothing wraps in a log
 
 
 def print_summary(ledger: Ledger, cache: str, ranks: int) -> None:
     entries = sorted(ledger.entries.values(), key=_row_order)
-    console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    # Open MPI makes a rank's stdout a terminal even when the job's output goes to a log, but not its stderr.
+    on_terminal = sys.stdout.isatty() and sys.stderr.isatty()
+    console = Console(file=sys.stdout, force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
     with console.capture() as captured:
         if entries:
             console.print(_table(entries, ledger))
@@ -36,17 +39,23 @@ def _row_order(entry: Entry) -> tuple[Any, ...]:
 
 
 def _table(entries: list[Entry], ledger: Ledger) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in ("op", "bucket", "pick", "time", "gain", "notes"):
+    rows = [_cells(entry, ledger) for entry in entries[:_MAX_ROWS]]
+    # Tight, and without an empty column of notes, so that most rows fit a terminal of 80 columns.
+    names = _COLUMNS if any(row[-1] for row in rows) else _COLUMNS[:-1]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in names:
         table.add_column(name, justify="right" if name in ("time", "gain") else "left", overflow="fold")
-    for entry in entries[:_MAX_ROWS]:
-        time_us, default_us = _figure(entry, "time_us"), _figure(entry, "default_us")
-        gain = f"{default_us / time_us:.2f}x" if time_us and default_us else "-"
-        cells = entry.key.op, _bucket(entry), _pick(entry), _duration(time_us), gain, _notes(entry, ledger)
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row[: len(names)]))
     if len(entries) > _MAX_ROWS:
         table.add_row(f"… and {len(entries) - _MAX_ROWS} more")
     return table
+
+
+def _cells(entry: Entry, ledger: Ledger) -> tuple[str, ...]:
+    time_us, default_us = _figure(entry, "time_us"), _figure(entry, "default_us")
+    gain = f"{default_us / time_us:.2f}x" if time_us and default_us else "-"
+    return entry.key.op, _bucket(entry), _pick(entry), _duration(time_us), gain, _notes(entry, ledger)
 
 
 def _bucket(entry: Entry) -> str:

@@ -48,7 +48,7 @@ def summary(entry, *, tuned=True):
 def test_the_table_shows_names_as_text(entry, capsys):
     summary(entry)
     header, _, row, closing = capsys.readouterr().out.splitlines()
-    assert header.split() == ["op", "bucket", "pick", "time", "gain", "notes"]
+    assert header.split() == ["op", "bucket", "pick", "time", "gain"]
     assert row.removeprefix(SHOWN).split() == ["2", "float32", "'fast'", "50.0", "us", "2.50x"]
     assert closing == "Tuned 1 bucket on 2 ranks in 1.2 s. Saved to [red]c.json."
 
@@ -65,6 +65,14 @@ def test_the_table_on_an_ascii_stream(entry, monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     summary(entry._replace(key=entry.key._replace(op="naïve")))
     assert b"na?ve" in stream.buffer.getvalue()
+
+
+def test_the_table_is_plain_when_only_stdout_is_a_terminal(entry, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    summary(entry)
+    assert SHOWN in terminal.getvalue() and "\x1b" not in terminal.getvalue()
 
 
 def test_through_a_pipe_the_bar_is_plain_lines(capsys):
