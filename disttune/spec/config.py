@@ -1,12 +1,15 @@
 """How an op is tuned."""
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from disttune.spec.buckets import checked_sizes
+
+_COLLECTIONS = (tuple, list, set, frozenset)
 
 
 class DistributedTuningStrategy(enum.Enum):
@@ -37,18 +40,29 @@ class DynamicTensorSpec:
     map_to_tuning_buckets: Callable[[int], int] = _unchanged
 
     def __post_init__(self) -> None:
-        inputs, dims = _indexes(self.input_idx, "input_idx"), _indexes(self.dim_idx, "dim_idx")
-        if not inputs or len(inputs) != len(dims):
-            raise ValueError(
-                f"input_idx and dim_idx must be two ints, or two tuples of equal length, "
-                f"not {self.input_idx!r} and {self.dim_idx!r}"
-            )
-        if isinstance(self.gen_tuning_buckets, Iterator):  # checking it would use it up
-            object.__setattr__(self, "gen_tuning_buckets", tuple(self.gen_tuning_buckets))
-        if not callable(self.gen_tuning_buckets):
-            checked_sizes(self.gen_tuning_buckets, "gen_tuning_buckets")
+        buckets = self.gen_tuning_buckets
+        if type(buckets) is not tuple and isinstance(buckets, Iterator):  # checking it would use it up
+            object.__setattr__(self, "gen_tuning_buckets", buckets := tuple(buckets))
+        arguments = self.input_idx, self.dim_idx, () if callable(buckets) else buckets
+        try:
+            _check_spec_once(*arguments)
+        except TypeError:  # perhaps only because a list can't be hashed
+            _check_spec(*arguments)
         if not callable(self.map_to_tuning_buckets):
             raise TypeError(f"map_to_tuning_buckets must be a function, not {self.map_to_tuning_buckets!r}")
+
+
+def _check_spec(input_idx: Any, dim_idx: Any, buckets: Any) -> None:
+    inputs, dims = _indexes(input_idx, "input_idx"), _indexes(dim_idx, "dim_idx")
+    if not inputs or len(inputs) != len(dims):
+        raise ValueError(
+            f"input_idx and dim_idx must be two ints, or two tuples of equal length, not {input_idx!r} and {dim_idx!r}"
+        )
+    checked_sizes(buckets, "gen_tuning_buckets")
+
+
+# Some runners make their specs anew for each call.
+_check_spec_once = functools.lru_cache(maxsize=256, typed=True)(_check_spec)
 
 
 def linked_dims(spec: DynamicTensorSpec) -> list[tuple[int, int]]:
@@ -89,6 +103,19 @@ class TuningConfig:
     verify: bool | Callable[[Any, Any], bool] = True
     timeout_s: float | None = None
 
+    if TYPE_CHECKING:
+        _lookups: dict[Any, Any] = field(init=False)
+    else:
+        # Unlike the generated one, this costs nothing for a field that is left out. Some configs last one call.
+        def __init__(self, **fields: Any) -> None:
+            state = self.__dict__
+            for name, value in fields.items():
+                if name not in TuningConfig.__dataclass_fields__:
+                    raise TypeError(f"TuningConfig() got an unexpected keyword argument {name!r}")
+                check = _CHECKS.get(name)
+                state[name] = value if check is None else check(value, name)
+            state["_lookups"] = {}
+
     def __setattr__(self, name: str, value: Any) -> None:
         check = _CHECKS.get(name)
         self.__dict__[name] = value if check is None else check(value, name)
@@ -108,7 +135,7 @@ def _indexes(value: Any, name: str) -> tuple[int, ...]:
 
 def _tuple_of(*kinds: type) -> Callable[[Any, str], tuple[Any, ...]]:
     def check(value: Any, name: str) -> tuple[Any, ...]:
-        items = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
+        items = tuple(value) if isinstance(value, _COLLECTIONS) else (value,)
         for item in items:
             if not isinstance(item, kinds):
                 raise TypeError(f"{name} must hold {' or '.join(kind.__name__ for kind in kinds)}, not {item!r}")

@@ -21,8 +21,13 @@ _MAX_LENGTH = 160
 _ADDRESS = re.compile(r"( at )?0x[0-9a-fA-F]{6,}")
 _OPAQUE_PACKAGES = ("triton", "logging", "threading", "_thread", "disttune", "mpi4py", "ctypes")
 
+_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype))
+_MAX_PLAIN_IDENTITIES = 1024
+
 # By id, because runners may be unhashable, frozen, or equal to each other.
-_identities: dict[int, tuple[str, weakref.ref[TunableRunner]]] = {}
+known_identities: dict[int, str] = {}
+_watchers: dict[int, weakref.ref[TunableRunner]] = {}
+_plain_identities: dict[tuple[Any, ...], str] = {}  # for runners that are made anew for each call
 
 
 def digest(text: str) -> str:
@@ -30,13 +35,36 @@ def digest(text: str) -> str:
 
 
 def identity_of(runner: TunableRunner) -> str:
-    known = _identities.get(id(runner))
-    if known is not None:
-        return known[0]
-    if not isinstance(runner, TunableRunner):
-        raise TypeError(f"runners must be TunableRunner instances, not {runner!r}")
-    identity = f"{type(runner).__qualname__}({shorten(_arguments_text(runner.unique_id()))})"
-    _identities[id(runner)] = identity, weakref.ref(runner, functools.partial(_identities.pop, id(runner)))
+    address = id(runner)
+    identity = known_identities.get(address)
+    if identity is None:
+        if TunableRunner not in type(runner).__mro__:
+            raise TypeError(f"runners must be TunableRunner instances, not {runner!r}")
+        identity = known_identities[address] = _read_identity(runner)
+        _watchers[address] = weakref.ref(runner, functools.partial(_forget, address))
+    return identity
+
+
+def _forget(address: int, _: object, tables: tuple[dict[int, Any], ...] = (known_identities, _watchers)) -> None:
+    for table in tables:  # a default argument, as globals are gone when the last runners die at exit
+        table.pop(address, None)
+
+
+def _read_identity(runner: TunableRunner) -> str:
+    kind = type(runner)
+    is_default = kind.unique_id is TunableRunner.unique_id
+    # The attributes decide the default id, and are quicker to read than it is.
+    source: Any = object.__getstate__(runner) if is_default else runner.unique_id()
+    values = (*source, *source.values()) if type(source) is dict else source if type(source) is tuple else (source,)
+    kinds = tuple(map(type, values))
+    plain = (kind, type(source), values, kinds) if _PLAIN.issuperset(kinds) else ()
+    identity = _plain_identities.get(plain)
+    if identity is None:
+        identity = f"{kind.__qualname__}({shorten(_arguments_text(runner.unique_id() if is_default else source))})"
+        if len(_plain_identities) >= _MAX_PLAIN_IDENTITIES:
+            _plain_identities.clear()
+        if plain:
+            _plain_identities[plain] = identity
     return identity
 
 

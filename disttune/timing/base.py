@@ -1,7 +1,6 @@
 """What all timers have in common."""
 
 import gc
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -69,8 +68,8 @@ class Timer(ABC):
         if self.lockstep or isinstance(error, DeviceLostError):
             raise error
         # The result outlives the launch, and must not keep the launch's tensors alive.
-        traceback.clear_frames(error.__traceback__)
-        return error
+        error.__cause__ = error.__context__ = None
+        return error.with_traceback(None)
 
 
 def current_device() -> torch.device:

@@ -19,7 +19,8 @@ from disttune.tuner.call import Call, check_arguments
 from disttune.tuner.capture import Capture, Choice, Replay
 from disttune.tuner.context import Context, open_context
 from disttune.tuner.environment import tensors_in
-from disttune.tuner.lookup import MAX_REMEMBERED, CacheMissError, Finder, Lookup, call_signature
+from disttune.tuner.lookup import CacheMissError, Finder, Lookup
+from disttune.tuner.memo import NO_SIGNATURE, call_signature, config_signature, remember
 from disttune.tuner.miss import tune_call
 from disttune.tuner.profiling_cache import ProfilingCache, as_shapes
 from disttune.tuner.session import Session
@@ -29,6 +30,8 @@ from disttune.tuner.stats import Statistics
 
 CACHE_VARIABLE = "DISTTUNE_CACHE"
 THREAD_PATIENCE_S = 120.0  # how long a thread waits for another one's tuning
+
+_Arguments = tuple[str, Sequence[TunableRunner], TuningConfig, Sequence[Any], dict[str, Any]]
 
 
 class AutoTuner:
@@ -41,6 +44,7 @@ class AutoTuner:
         self._state = TunerState()
         self._finder = Finder(self._state.table)
         self.profiling_cache = ProfilingCache(self._state.table)
+        self._lookups: dict[Hashable, Lookup] = {}
         self._contexts: list[Context] = []
         self._following: tuple[Context, Context] | None = None
         self._joining = threading.Lock()
@@ -75,33 +79,26 @@ class AutoTuner:
         **kwargs: Any,
     ) -> tuple[TunableRunner, Any]:
         """The pick for this call, or `(runners[0], -1)` on a miss. While tuning, missing buckets are tuned first."""
-        arguments = custom_op, runners, tuning_config, inputs, kwargs
-        if self._script is not None and not self._state.benches:
-            if isinstance(self._script, Replay):
-                return self._script.next_choice(custom_op)
-            self._script.record(Call(*arguments))
-        context = self._context()
+        if self is not AutoTuner._instance:
+            self._context()  # outdates its lookups if the process has entered or left autotune()
         signature: Hashable
         try:
-            signature = call_signature(*arguments)
-            lookup = tuning_config.__dict__["_lookups"].get(signature)
-        except (AttributeError, KeyError, TypeError, RuntimeError):  # `Call` reports it, unless it's just unusual
+            signature = call_signature(custom_op, runners, tuning_config, inputs, kwargs)
+            lookup = tuning_config._lookups.get(signature)
+        except NO_SIGNATURE:
             signature = lookup = None
-        tunes = context is not None and context.settings.tune and custom_op not in context.settings.skip_ops
-        is_current = lookup is not None and lookup.generation is self._state.table.generation
-        if not is_current or (tunes and context is not None and lookup.settled_in is not context.token):
-            lookup = self._resolve(Call(*arguments), signature, context, tunes)
-        stats = self._state.stats.of(custom_op)
-        if lookup.miss is None:
-            stats.hits += 1
-            return runners[lookup.runner_index], lookup.tactic
-        stats.count_miss(lookup.shapes)
-        if context is None or custom_op not in context.settings.skip_ops:
-            if context is not None and context.settings.strict:
-                raise CacheMissError(f"no tuned tactic for {custom_op!r} at {lookup.shapes}: {lookup.miss}")
-            message = "%r uses its fallback at %s, because %s. Further misses are only counted, in AutoTuner.stats"
-            self._state.notices.warn(("miss", custom_op), message, custom_op, lookup.shapes, lookup.miss)
-        return runners[0], FALLBACK
+        state = self._state
+        if lookup is None or lookup.generation is not state.table.generation or not lookup.is_settled:
+            if self._script is not None and not state.benches:
+                if isinstance(self._script, Replay):
+                    return self._script.next_choice(custom_op)
+                self._script.record(Call(custom_op, runners, tuning_config, inputs, kwargs))
+            lookup = self._resolve((custom_op, runners, tuning_config, inputs, kwargs), signature)
+        if lookup.miss is not None:
+            self._report_miss(custom_op, lookup)
+            return runners[0], FALLBACK
+        state.stats.by_op[custom_op].hits += 1
+        return runners[lookup.runner_index], lookup.tactic
 
     def search_cache(
         self,
@@ -198,23 +195,57 @@ class AutoTuner:
         self._state.table.invalidate()
         session.close()
 
-    def _resolve(self, call: Call, signature: Hashable, context: Context | None, tunes: bool) -> Lookup:
-        is_settled = False
-        if context is not None and tunes and _can_launch(call) and self._take_turn(call.op):
+    def _resolve(self, arguments: _Arguments, signature: Hashable) -> Lookup:
+        op, _, config, inputs, _ = arguments
+        context = self._context()
+        if context is not None and context.settings.tune and op not in context.settings.skip_ops:
+            call = Call(*arguments)
+            is_settled = self._tune(call, context)
+            lookup = self._look_up(call, context, is_settled)
+        elif signature is None:
+            return self._look_up(Call(*arguments), context, True)
+        else:
+            # The config may be as new as the call, and have nothing remembered on it.
             try:
-                is_settled = tune_call(call, context)
-            finally:
-                self._waited_in_vain &= bool(self._state.benches)
-                self._tuning.release()
-        lookup = self._finder.look_up(call, self._state.group_of(call.config), _rounding_in(context))
-        lookup.space = None
-        lookup.settled_in = context.token if context is not None and is_settled else None
+                wider: Hashable = signature, config_signature(config, inputs)
+                known = self._lookups.get(wider)
+            except NO_SIGNATURE:
+                wider = known = None
+            if known is not None and known.generation is self._state.table.generation:
+                lookup = known
+            else:
+                lookup = self._look_up(Call(*arguments), context, True)
+                if wider is not None:
+                    remember(self._lookups, wider, lookup)
         if signature is not None:
-            remembered = call.config.__dict__["_lookups"]
-            if len(remembered) >= MAX_REMEMBERED:
-                remembered.clear()
-            remembered[signature] = lookup
+            remember(config._lookups, signature, lookup)
         return lookup
+
+    def _look_up(self, call: Call, context: Context | None, is_settled: bool) -> Lookup:
+        lookup = self._finder.look_up(call, self._state.group_of(call.config), _rounding_in(context))
+        # A context that another thread has opened meanwhile may have work to do, and a script must see every call.
+        lookup.is_settled = is_settled and self._script is None and self._context() is context
+        lookup.space = None
+        return lookup
+
+    def _tune(self, call: Call, context: Context) -> bool:
+        if not _can_launch(call) or not self._take_turn(call.op):
+            return False
+        try:
+            return tune_call(call, context)
+        finally:
+            self._waited_in_vain &= bool(self._state.benches)
+            self._tuning.release()
+
+    def _report_miss(self, op: str, lookup: Lookup) -> None:
+        self._state.stats.of(op).count_miss(lookup.shapes)
+        context = self._context()
+        if context is not None and op in context.settings.skip_ops:
+            return
+        if context is not None and context.settings.strict:
+            raise CacheMissError(f"no tuned tactic for {op!r} at {lookup.shapes}: {lookup.miss}")
+        message = "%r uses its fallback at %s, because %s. Further misses are only counted, in AutoTuner.stats"
+        self._state.notices.warn(("miss", op), message, op, lookup.shapes, lookup.miss)
 
     def _take_turn(self, op: str) -> bool:
         """One thread tunes at a time. Its tactic may itself be waiting for this thread, as it does for autograd's."""
@@ -232,10 +263,12 @@ class AutoTuner:
         if self._script is not None:
             raise RuntimeError("capture() and replay() can't be nested")
         self._script = script
+        self._state.table.invalidate()
         try:
             yield
         finally:
             self._script = None
+            self._state.table.invalidate()
 
 
 def _rounding_in(context: Context | None) -> tuple[int, ...]:

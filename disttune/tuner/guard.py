@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,11 @@ class InputGuard:
     @property
     def written(self) -> list[Watched]:
         return [item for item in self._watched if item.written]
+
+    def expect_writes(self, names: Collection[str]) -> None:
+        """These inputs were seen to be written in an earlier bucket."""
+        for item in self._watched:
+            item.written |= item.name in names and item.snapshot is not None
 
     def restore(self) -> None:
         for item in self.written:

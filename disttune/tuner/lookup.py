@@ -4,18 +4,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from disttune.cache import Entry, Shapes, decode_tactic
-from disttune.spec import FALLBACK, FakeTensor, TunableRunner, TuningConfig
-from disttune.spec.identity import identities_of, identity_of
-from disttune.spec.signature import extras_of, is_keyed
+from disttune.spec import FALLBACK, TunableRunner, TuningConfig
+from disttune.spec.identity import identities_of
 from disttune.spec.space import Bucket, BucketSpace
 from disttune.tuner.call import Call, versions_of
-from disttune.tuner.environment import device_of, is_local
+from disttune.tuner.environment import is_local
 from disttune.tuner.table import EntryTable
 
-MAX_REMEMBERED = 4096
+_MAX_VALIDITY_ANSWERS = 4096
 
 
 class CacheMissError(RuntimeError, LookupError):
@@ -30,37 +27,7 @@ class Lookup:
     tactic: Any = FALLBACK
     miss: str | None = None  # the reason
     space: BucketSpace | None = None  # not kept when the lookup is remembered: it refers to the config
-    settled_in: object = None  # the context that has nothing left to tune for this call
-
-
-def call_signature(
-    op: str, runners: Sequence[TunableRunner], config: TuningConfig, inputs: Sequence[Any], kwargs: dict[str, Any]
-) -> Hashable:
-    """Equal only for calls with the same lookup, and much cheaper to build than their key."""
-    parts: list[Any] = [op]
-    for runner in runners:
-        parts += type(runner), identity_of(runner), runner.version
-        if type(runner).get_cache_key_extras is not TunableRunner.get_cache_key_extras:
-            parts.append(extras_of((runner,), inputs))
-    ignored = config.key_ignore
-    for index, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor):
-            parts += value.shape, value.stride(), value.dtype, value.device
-        elif isinstance(value, FakeTensor):
-            parts += FakeTensor, tuple(value.shape), value.dtype, value.device
-        else:
-            parts.append(None if index in ignored else _mark(value))
-    for name, value in kwargs.items():
-        if name not in ignored:
-            parts += name, _mark(value)
-    if config.collective:
-        parts.append(config.comm)
-    return tuple(parts)
-
-
-def _mark(value: Any) -> Hashable:
-    # By repr, because 1 == True.
-    return repr(value) if is_keyed(value) else device_of((value,))
+    is_settled: bool = False  # nothing is left to tune for this call, as long as `generation` lasts
 
 
 class Finder:
@@ -143,7 +110,7 @@ class Finder:
         question = type(runner), entry.runner, entry.tuning_id, repr(entry.tactic), shapes
         answer = self._validity.get(question)
         if answer is None:
-            if len(self._validity) >= MAX_REMEMBERED:
+            if len(self._validity) >= _MAX_VALIDITY_ANSWERS:
                 self._validity.clear()
             answer = self._validity[question] = bool(runner.is_valid(tactic, shapes))
         return answer

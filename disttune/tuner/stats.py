@@ -1,6 +1,6 @@
 """What a tuner has done, for each op."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -33,22 +33,24 @@ class Statistics(Mapping[str, OpStats]):
     """By the op's name."""
 
     def __init__(self) -> None:
-        self._ops: dict[str, OpStats] = {}
+        self.by_op: defaultdict[str, OpStats] = defaultdict(OpStats)
 
     def of(self, op: str) -> OpStats:
-        return self._ops.get(op) or self._ops.setdefault(op, OpStats())
+        return self.by_op[op]
 
     def __getitem__(self, op: str) -> OpStats:
-        return self._ops[op]
+        if op not in self.by_op:
+            raise KeyError(op)
+        return self.by_op[op]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._ops))
+        return iter(list(self.by_op))
 
     def __len__(self) -> int:
-        return len(self._ops)
+        return len(self.by_op)
 
     def __repr__(self) -> str:
-        return f"Statistics({self._ops!r})"
+        return f"Statistics({dict(self.by_op)!r})"
 
     def __str__(self) -> str:
         lines = []

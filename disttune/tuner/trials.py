@@ -71,8 +71,7 @@ class Trials:
         # On CUDA the host's cost stays out of a sample, so a kernel that is loaded needs no untimed launch.
         is_plain = call.device.type == "cuda" and not (lockstep or isolation or config.use_cuda_graph)
         self._may_skip_first_launches = is_plain and not history.depends_on_shape
-        for item in self.guard._watched:
-            item.written |= item.name in history.written and item.snapshot is not None
+        self.guard.expect_writes(history.written)
         self._warmed: dict[Candidate, Failure | None] = {}
         self._unlaunched: set[Candidate] = set()
         self._exits = contextlib.ExitStack()

@@ -100,7 +100,7 @@ def test_200_slow_compilations_and_a_budget_of_two_seconds_give_a_prompt_usable_
 
 
 @pytest.mark.usefixtures("no_collector")
-@pytest.mark.parametrize("trouble", [None, "is wrong", "fallback raises"])
+@pytest.mark.parametrize("trouble", [None, "raises", "raises later", "is wrong", "fallback raises", "all raise"])
 def test_all_scratch_is_freed_without_a_collection_and_the_peak_is_one_buckets(trouble):
     made, sizes_alive, fast_launches = [], [], itertools.count()
 
