@@ -67,7 +67,7 @@ def _as_tuple(indexes: Any) -> tuple[int, ...]:
     return (indexes,) if isinstance(indexes, int) else tuple(indexes)
 
 
-def _mark(value: Any) -> Hashable:
+def _mark(value: Any) -> object:
     if type(value) in (int, str, bool):
         return type(value), value  # with its type, because 1 == True
     if isinstance(value, FakeTensor):
