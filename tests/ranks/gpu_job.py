@@ -28,7 +28,7 @@ class Delayed(disttune.TunableRunner):
     def forward(self, inputs, *, tactic=-1):
         self.launches_cache[tactic] += 1
         # An all-reduce makes the ranks take turns on the GPU, which costs some ms of noise.
-        slow_us = 40_000 if self.reduces else 4_000
+        slow_us = 40_000 if self.reduces else 10_000
         disttune.delay_kernel(200 if tactic == 5 else slow_us * (1 + tactic / 8))
         result = inputs[0] + 1
         if self.reduces:
