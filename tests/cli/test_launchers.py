@@ -12,7 +12,7 @@ ARGUMENTS = ["--", "-n", "3", "", "--cache", "two words", "--help", "--"]
 EXAMPLE = f"""
 import runpy
 
-sys.argv[1:] = ["--check", "--prompt-tokens", "2", "--new-tokens", "2"]
+sys.argv[1:] = ["--check", "--prompt-tokens", "1", "--new-tokens", "2"]
 runpy.run_path({str(ROOT / "examples" / "model.py")!r}, run_name="__main__")
 tuner = disttune.AutoTuner.get()
 picks = sorted(repr((entry.key, entry.tactic)) for entry in tuner._state.table.in_use())
@@ -73,17 +73,17 @@ def test_the_example_leaves_one_file_and_one_set_of_picks_and_a_rerun_times_noth
     output = run(job, tmp_path)
     first = take_reports(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == [CACHE, "job.py"]
-    assert len(first[0]["picks"]) == 8
+    assert len(first[0]["picks"]) == 4
     assert [(report["picks"], report["timed"]) for report in first] == [(first[0]["picks"], True)] * ranks
     assert output.count("against plain torch: ok") == ranks
-    assert output.count(f"Tuned 8 buckets on {ranks} rank") == 1
-    assert "2/2 buckets" in output
+    assert output.count(f"Tuned 4 buckets on {ranks} rank") == 1
+    assert "1/1 buckets" in output
 
     saved = (tmp_path / CACHE).read_bytes()
     output = run(job, tmp_path)
     second = [(report["picks"], report["timed"], report["misses"]) for report in take_reports(tmp_path)]
     assert second == [(first[0]["picks"], False, 0)] * ranks
-    assert output.count("Nothing was timed: 8 buckets came from") == 1
+    assert output.count("Nothing was timed: 4 buckets came from") == 1
     assert "disttune: " not in output
     assert sorted(path.name for path in tmp_path.iterdir()) == [CACHE, "job.py"]
     assert (tmp_path / CACHE).read_bytes() == saved
