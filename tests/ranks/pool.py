@@ -54,7 +54,9 @@ class Pool:
             self._executor.shutdown()
 
     def kill(self):
-        for pid in self._pids:
+        # The launcher goes first: on losing a worker it kills its process group, which is also pytest's caller's.
+        launchers = [pid for worker in self._pids[:1] for pid in _started_between_us_and(worker)]
+        for pid in (*launchers, *self._pids):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -69,6 +71,16 @@ class Ranks:
         if failures := [f"rank {rank}: {failure}" for rank, failure, _ in reports if failure]:
             pytest.fail("\n".join(failures), pytrace=False)
         return [result for _, _, result in reports]
+
+
+def _started_between_us_and(pid):
+    """The ancestors of `pid` below this process, eldest first. Empty unless it descends from this one."""
+    ancestors = []
+    with suppress(OSError):
+        while (pid := int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])) != os.getpid():
+            ancestors.insert(0, pid)
+        return ancestors
+    return []
 
 
 def _use_cloudpickle():
