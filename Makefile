@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# For the demo. More ranks than cores would time each other.
+RANKS ?= 2
 
 # Relative, because make can't hold a path with spaces in a target.
 BIN := .venv/bin
@@ -39,7 +41,7 @@ test-mpi: $(INSTALLED)
 	done
 
 demo: $(INSTALLED)
-	$(BIN)/mpirun -n 4 $(BIN)/python -m disttune.tune examples/model.py --check
+	$(BIN)/mpirun -n $(RANKS) $(BIN)/python -m disttune.tune examples/model.py --check
 
 venv: $(INSTALLED)
 
