@@ -38,10 +38,10 @@ def main() -> None:
     tuner, runners, config = disttune.AutoTuner.get(), [Addmm()], new_config()
     with disttune.autotune():
         tuner.choose_one("addmm", runners, config, inputs)
-    table = {tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs]): 0}  # noqa: C409 - a list is quicker
+    table = {tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs]): 0}
 
     cases = {
-        "floor": lambda: table[tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs])],  # noqa: C409
+        "floor": lambda: table[tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs])],
         "hit": lambda: tuner.choose_one("addmm", runners, config, inputs),
         "making a runner and a config": lambda: ([Addmm()], new_config()),
         "making them, and a hit": lambda: tuner.choose_one("addmm", [Addmm()], new_config(), inputs),
