@@ -57,18 +57,23 @@ def tune_with_disttune(inputs: Operands) -> list[int]:
     tuner, runners = disttune.AutoTuner.get(), [Gemm()]
     tuner.clear_cache()
     with disttune.autotune():
-        picks = [CONFIGS.index(tuner.choose_one("gemm", runners, config, inputs[m])[1]) for m in BUCKETS]
+        # The first call tunes every bucket, on inputs that are cut from its own.
+        picks = [CONFIGS.index(tuner.choose_one("gemm", runners, config, inputs[m])[1]) for m in reversed(BUCKETS)]
     entries = tuner.profiling_cache.get_specific_custom_op("gemm").values()
     assert len(entries) == len(BUCKETS) and all(entry.evidence["verified"] for entry in entries)
-    return picks
+    return picks[::-1]
 
 
-def tune_with_triton(inputs: Operands) -> list[int]:
+def triton_configs() -> list[triton.Config]:
     options = ("num_warps", "num_stages")
-    configs = [
+    return [
         triton.Config({k: v for k, v in config.items() if k not in options}, **{k: config[k] for k in options})
         for config in CONFIGS
     ]
+
+
+def tune_with_triton(inputs: Operands) -> list[int]:
+    configs = triton_configs()
     kernel, picks = triton.autotune(configs, key=["M"])(gemm), []
     for m, (x, w, y) in inputs.items():
         kernel[lambda meta, m=m: (triton.cdiv(m, meta["BM"]), N // meta["BN"])](x, w, y, m, N, K)

@@ -31,6 +31,7 @@ from gemm_tuners import (
     make_flush,
     make_operands,
     timed,
+    triton_configs,
     tune_with_disttune,
     tune_with_fixed_protocol,
     tune_with_triton,
@@ -50,9 +51,10 @@ def compile_all(inputs: Operands) -> list[int]:
         for config in CONFIGS:
             gemm.warmup(x, w, y, 1, N, K, **config, grid=(1,))
     fitting = []
-    for index, config in enumerate(CONFIGS):
+    for index, (config, theirs) in enumerate(zip(CONFIGS, triton_configs(), strict=True)):
         with contextlib.suppress(triton.OutOfResources):
             launch(config, x, w, y)
+            launch(theirs.all_kwargs(), x, w, y)  # spelled as triton.autotune does, so that it has nothing to load
             fitting.append(index)
     return fitting
 
