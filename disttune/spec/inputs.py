@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from disttune.spec.config import TuningConfig
-from disttune.spec.memory import bits_of, rewind_version, storage_of, version_of, write_bits
+from disttune.spec.memory import bits_of, rewind_version, storage_of, tensors_held_by, version_of, write_bits
 from disttune.spec.space import Shapes
 
 HOOK_SNAPSHOT_LIMIT_BYTES = 64 << 20  # for each input: hooks rewrite indexes and lengths, not weights
@@ -39,33 +40,38 @@ def build_inputs(config: TuningConfig, inputs: Sequence[Any], shapes: Shapes) ->
             built[index] = resized[id(value), shape]
     if config.inputs_pre_hook is None:
         return built
-    lent = {i: value for i, value in enumerate(inputs) if value is built[i] and isinstance(value, torch.Tensor)}
-    return _hooked(config.inputs_pre_hook, built, lent)
+    return hooked_inputs(config.inputs_pre_hook, built, inputs)
 
 
-def _hooked(hook: Callable[[list[Any]], Any], built: list[Any], lent: dict[int, torch.Tensor]) -> list[Any]:
-    """Where the hook writes to one of the caller's own tensors, the bucket keeps a copy and the write is undone."""
-    versions = {index: version_of(tensor) for index, tensor in lent.items()}
-    saved = {
-        index: (bits, bits.clone())
-        for index, tensor in lent.items()
-        if (bits := bits_of(tensor)) is not None and bits.nbytes <= HOOK_SNAPSHOT_LIMIT_BYTES
-    }
+def hooked_inputs(hook: Callable[[list[Any]], Any], built: list[Any], given: Sequence[Any]) -> list[Any]:
+    """Where the hook writes to one of the `given` tensors, the result has a copy and the write is undone."""
+    lent = {index: list(tensors_held_by(value)) for index, value in enumerate(given) if value is built[index]}
+    versions = [(index, tensor, version_of(tensor)) for index, tensors in lent.items() for tensor in tensors]
+    saved = {}
+    for tensors in lent.values():
+        found = {id(tensor): bits for tensor in tensors if (bits := bits_of(tensor)) is not None}
+        if sum(bits.nbytes for bits in found.values()) <= HOOK_SNAPSHOT_LIMIT_BYTES:
+            saved.update({address: (bits, bits.clone()) for address, bits in found.items()})
     try:
         hooked = hook(built)
         if not isinstance(hooked, list | tuple):
             raise TypeError(f"inputs_pre_hook must return the list of inputs, not {type(hooked).__name__}")
-        for index in lent.keys() - saved.keys():
-            if version_of(lent[index]) != versions[index]:
+        for index, tensor, version in versions:
+            if id(tensor) not in saved and version_of(tensor) != version:
                 raise ValueError(f"inputs_pre_hook wrote to input {index}, which can't be restored: return a copy")
         written = {storage_of(bits) for bits, before in saved.values() if not torch.equal(bits, before)}
         copies = {id(x): x.detach().clone() for x in hooked if isinstance(x, torch.Tensor) and storage_of(x) in written}
-        return [copies.get(id(value), value) for value in hooked]
+        result = [copies.get(id(value), value) for value in hooked]
+        if any(storage_of(tensor) in written for tensor in tensors_held_by(result)):
+            raise ValueError("inputs_pre_hook wrote to a tensor inside one of the caller's objects: return a copy")
+        return result
     finally:
-        for index, (bits, before) in saved.items():
+        for bits, before in saved.values():
             if not torch.equal(bits, before):
                 write_bits(bits, before)
-            rewind_version(lent[index], versions[index])
+        for _, tensor, version in versions:
+            if id(tensor) in saved:
+                rewind_version(tensor, version)
 
 
 def checked_index(index: int, inputs: Sequence[Any], name: str) -> int:
@@ -89,18 +95,36 @@ def _initialized(made: Any, original: torch.Tensor, shape: tuple[int, ...], inde
 
 
 def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Cuts or repeats the caller's own values, so that indexes stay in range."""
+    """Cuts or extends the caller's own values, so that indexes stay in range."""
     result = _empty_like(tensor, shape)
-    if tensor.numel() == 0:
+    if tensor.numel() == 0 or result.numel() == 0:
         return result.zero_()
     filled = [slice(0, min(old, new)) for old, new in zip(tensor.shape, shape, strict=True)]
     result[tuple(filled)].copy_(tensor.detach()[tuple(filled)])
+    bits = result if result.is_complex() else bits_of(result)  # not every dtype can be indexed
+    assert bits is not None
+    rotates = result.is_floating_point() or result.is_complex()
     for dim, size in enumerate(shape):
-        done = filled[dim].stop
-        filled[dim] = slice(0, size)
-        region = result[tuple(filled)]
-        while done < size:
-            count = min(done, size - done)
-            region.narrow(dim, done, count).copy_(region.narrow(dim, 0, count))
-            done += count
+        if size > tensor.shape[dim]:
+            filled[dim] = slice(0, size)
+            _extend(bits[tuple(filled)].movedim(dim, 0), tensor.shape[dim], rotates)
     return result
+
+
+def _extend(rows: torch.Tensor, count: int, rotates: bool) -> None:
+    """Fills `rows` with random ones of its first `count`. Repeated in order, they would hide a wrong row index.
+
+    A single row is rotated, as nothing else makes the rows differ. That isn't for integers, whose columns may each
+    have their own range, or for square matrices, which may be symmetric or triangular.
+    """
+    rows = rows.squeeze(tuple(range(1, rows.dim())))
+    source, added = rows[:count], rows[count:]
+    # One seed, so that the rows of linked inputs stay together, and all ranks build the same.
+    generator = np.random.default_rng(0)
+    picks = [generator.integers(count, size=len(added))]
+    picks[0][0] = count - 1  # not row 0, which an index that wraps around would read
+    if rotates and count == 1 and rows.dim() > 1 and not (rows.dim() > 2 and rows.shape[-1] == rows.shape[-2]):
+        width = rows.shape[-1]
+        source = torch.cat([source, source], -1).unfold(-1, width, 1).movedim(-2, 1)  # a view of every rotation
+        picks.append(generator.integers(1, width, size=len(added)))
+    added.copy_(source[torch.from_numpy(np.stack(picks)).to(rows.device, non_blocking=True).unbind()])

@@ -1,8 +1,28 @@
-"""A tensor's raw bits and version counter, for putting it back unnoticed."""
+"""The tensors in a value, and their raw bits and version counters, for putting them back unnoticed."""
+
+import dataclasses
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
+from disttune.spec.runner import attributes_of
+
 _INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def tensors_held_by(value: Any, parents: tuple[int, ...] = ()) -> Iterator[torch.Tensor]:
+    """Through containers and plain records. Other objects may lead to a whole model, and aren't entered."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif id(value) not in parents:
+        parents = (*parents, id(value))
+        if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+            value = attributes_of(value)
+        if isinstance(value, list | tuple | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from tensors_held_by(item, parents)
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor | None:

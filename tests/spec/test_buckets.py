@@ -103,6 +103,19 @@ def test_a_constraint_follows_the_buckets_shapes():
     assert found == [((2, 3), (6,)), ((4, 3), (12,))]
 
 
+def test_dimensions_of_an_input_that_is_none_are_passed_over():
+    constraint = ConstraintSpec(1, 1, lambda shapes: 1 / 0)
+    found = opt_shapes([(2, 3), None], DynamicTensorSpec((0, 1), (0, 0), (4,)), constraint_specs=[constraint])
+    assert found == [((2, 3), ()), ((4, 3), ())]
+
+
+@pytest.mark.parametrize("scalar", [3, torch.tensor(3)])
+def test_a_linked_dimension_of_a_scalar_is_refused(scalar):
+    config = TuningConfig(dynamic_tensor_specs=[DynamicTensorSpec((0, 1), (0, 0))])
+    with pytest.raises(ValueError, match="dimension 0 of input 1"):
+        AutoTuner().optimization_profiles(config, [torch.empty(2), scalar])
+
+
 def test_too_many_profiles_are_refused_before_any_is_built():
     specs = [DynamicTensorSpec(0, dim, range(1, 1001)) for dim in range(4)]
     with pytest.raises(ValueError, match="1,000,000,000,000 profiles, and the limit is"):
