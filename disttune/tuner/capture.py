@@ -4,9 +4,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from disttune.spec import FALLBACK, TunableRunner
+from disttune.spec.inputs import hooked_inputs
 from disttune.spec.runner import listing_kwargs
 from disttune.tuner.call import Call
+from disttune.tuner.guard import random_state_kept
 
 Choice = tuple[TunableRunner, Any]
 
@@ -27,10 +31,14 @@ class Capture:
     def record(self, call: Call) -> None:
         space = call.space()
         profile = space.profile(space.sizes)
+        inputs = list(call.inputs)
+        if call.config.inputs_pre_hook is not None:
+            with torch.no_grad(), random_state_kept(call.device):
+                inputs = hooked_inputs(call.config.inputs_pre_hook, inputs, call.inputs)
         choices = [
             (runner, tactic)
             for runner in call.runners
-            for tactic in runner.get_valid_tactics(list(call.inputs), profile, **listing_kwargs(runner, call.kwargs))
+            for tactic in runner.get_valid_tactics(list(inputs), profile, **listing_kwargs(runner, call.kwargs))
         ]
         self.ops.append(call.op)
         self._choices.append(choices or [(call.runners[0], FALLBACK)])

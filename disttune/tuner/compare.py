@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+PACKED_FLOATS = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # compared as bytes
+
 _CHUNK = 1 << 24
 _MASK_FILL = 1e4
 _MIN_LINE = 16  # a row or column with fewer elements has no scale of its own
@@ -19,6 +21,35 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2**-7, t
 def working_tolerance(tensors: Iterable[torch.Tensor]) -> float:
     """An op may round anything on the way to the precision of its coarsest operand."""
     return max((_tolerance(tensor) for tensor in tensors if tensor.is_floating_point()), default=0.0)
+
+
+class Margin:
+    """How far a result may lie from the floating-point values `expected`."""
+
+    def __init__(self, expected: torch.Tensor, tolerance: float) -> None:
+        limits = torch.finfo(expected.dtype)
+        self.tolerance = max(tolerance, _tolerance(expected))
+        # A value that lies between two fp8 numbers may land on either.
+        self.step = limits.eps if expected.element_size() == 1 else 0.0
+        self.smallest = limits.smallest_normal * limits.eps
+        self.wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
+
+    def around(self, wanted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """For one of `in_pieces`, in the wide dtype: each element's allowed error, its size, and the typical size."""
+        size = wanted.abs().nan_to_num(0.0, 0.0, 0.0)
+        # Sums that cancel err in proportion to their terms, for which the typical element stands in.
+        typical = _typical(size)
+        return size * (self.tolerance + self.step) + (typical * self.tolerance + self.smallest), size, typical
+
+
+def row_width(shape: Iterable[int]) -> int:
+    width = next((size for size in reversed(tuple(shape)) if size > 1), 1)
+    return width if width <= _CHUNK else 1
+
+
+def in_pieces(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, ...]:
+    """As matrices that are small enough to work on: an output may be a whole KV cache."""
+    return tensor.reshape(-1, width).split(_CHUNK // width)
 
 
 def difference(actual: Any, expected: Any, tolerance: float) -> str | None:
@@ -91,30 +122,21 @@ def _tolerance(tensor: torch.Tensor) -> float:
 def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
         return f"it is {_kind(actual)}, not {_kind(expected)}"
-    width = next((size for size in reversed(expected.shape) if size > 1), 1)
+    width = row_width(expected.shape)
     actual, expected = _flat(actual), _flat(expected)
     if not expected.is_floating_point():
         wrong = int((actual != expected).sum())
         return f"{wrong} of {expected.numel()} elements differ" if wrong else None
     if not expected.numel():
         return None
-    tolerance = max(tolerance, _tolerance(expected))
-    # A value that lies between two fp8 numbers may land on either.
-    step = torch.finfo(expected.dtype).eps if expected.element_size() == 1 else 0.0
-    smallest = torch.finfo(expected.dtype).smallest_normal * torch.finfo(expected.dtype).eps
-    wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
+    margin = Margin(expected, tolerance)
     wrong, worst, error_squares = 0, 0.0, 0.0
-    width = width if width <= _CHUNK else 1
-    chunk = _CHUNK // width * width
-    for got, wanted in zip(actual.split(chunk), expected.split(chunk), strict=True):
-        got, wanted = got.to(wide).view(-1, width), wanted.to(wide).view(-1, width)
-        size = wanted.abs().nan_to_num(0.0, 0.0, 0.0)
+    for got, wanted in zip(in_pieces(actual, width), in_pieces(expected, width), strict=True):
+        got, wanted = got.to(margin.wide), wanted.to(margin.wide)
         # Where the fallback left NaN it may have left the element unwritten, so anything goes.
         error = (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill((got == wanted) | wanted.isnan(), 0.0)
-        # Sums that cancel err in proportion to their terms, for which the typical element stands in.
-        typical = _typical(size)
-        allowed = size * (tolerance + step) + (typical * tolerance + smallest)
-        relative = (error / (size + typical + smallest)).double()
+        allowed, size, typical = margin.around(wanted)
+        relative = (error / (size + typical + margin.smallest)).double()
         count, largest, squares = torch.stack([(error > allowed).sum(), error.max(), relative.square().sum()]).tolist()
         wrong, worst = wrong + int(count), max(worst, largest)
         error_squares += squares
@@ -122,7 +144,7 @@ def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: 
         return f"{wrong} of {expected.numel()} elements differ, by up to {worst:.3g}"
     # Rounding is scattered, so on average it stays well inside the limit for one element. A bias doesn't.
     overall = math.sqrt(error_squares / expected.numel())
-    if expected.numel() >= 64 and overall > (tolerance + step) / 3:
+    if expected.numel() >= 64 and overall > (margin.tolerance + margin.step) / 3:
         return f"its elements are off by {2 * overall:.2%} on average"
     return None
 
@@ -157,7 +179,7 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu):
+    if tensor.dtype in PACKED_FLOATS:
         tensor = tensor.view(torch.uint8)
     return tensor.reshape(-1)
 

@@ -11,8 +11,7 @@ import torch
 
 from disttune.spec import TuningConfig
 from disttune.spec.inputs import checked_index, stride_order
-from disttune.spec.memory import bits_of, rewind_version, version_of, write_bits
-from disttune.tuner.environment import tensors_in
+from disttune.spec.memory import bits_of, rewind_version, tensors_held_by, version_of, write_bits
 
 SNAPSHOT_LIMIT_BYTES = 512 << 20  # for the undeclared inputs of one bucket
 
@@ -45,13 +44,13 @@ class InputGuard:
 
     def __init__(self, config: TuningConfig, inputs: Sequence[Any], kwargs: dict[str, Any]) -> None:
         mutates = {checked_index(index, inputs, "mutates") for index in config.mutates}
-        scratch = {checked_index(index, inputs, "scratch") for index in config.scratch}
-        named = [(f"input {i}", value, i in mutates) for i, value in enumerate(inputs) if i not in scratch]
+        self.scratch = {checked_index(index, inputs, "scratch") for index in config.scratch}
+        named = [(f"input {i}", value, i in mutates) for i, value in enumerate(inputs) if i not in self.scratch]
         named += [(f"kwarg {name!r}", value, False) for name, value in kwargs.items()]
         seen: dict[int, Watched] = {}
         self.unprotected: list[str] = []
         for name, value, declared in named:
-            for tensor in tensors_in(value):
+            for tensor in tensors_held_by(value):
                 if id(tensor) in seen:
                     seen[id(tensor)].written |= declared
                 elif (bits := bits_of(tensor)) is None:
@@ -89,7 +88,7 @@ class InputGuard:
 
     def notice_writes(self, outputs: Any = None) -> None:
         """After a launch: learn which inputs the op writes, even with the values that they held already."""
-        returned = {_memory_of(tensor) for tensor in tensors_in(outputs)} - {None}
+        returned = {_memory_of(tensor) for tensor in tensors_held_by(outputs)} - {None}
         for item in self._watched:
             touched = version_of(item.tensor) != item.version
             if item.snapshot is None:

@@ -1,53 +1,107 @@
 """Takes the right answer out of memory before a check, so that a missing write shows."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-_CHUNK = 1 << 24
+from disttune.tuner.compare import PACKED_FLOATS, Margin, in_pieces, row_width
+
 _FREE_BLOCKS = 2
 _STRAY_ZEROS = 1e-4  # the share of a result that may be exactly zero by chance
+_MIN_ROW = 8  # all of a shorter row may be nearly unchanged by chance
+_DYNAMO = "torch._dynamo.eval_frame"
 
 
-def disturbed(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
-    """Other starting bits for the elements that a launch left as they were, if there are such."""
+def disturbed(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype, tolerance: float) -> torch.Tensor | None:
+    """Other starting bits for the elements that would pass unwritten, if there are such."""
+    if not before.numel():
+        return None
     dtype = dtype.to_real()
-    # An update in place leaves a few elements alone by rounding, but not zeros.
-    by_rounding = 4 * torch.finfo(dtype).eps if dtype in (torch.float16, torch.bfloat16, torch.float32) else 0.0
-    unchanged = after == before
-    if int(unchanged.count_nonzero()) <= by_rounding * before.numel():
-        unchanged &= before == 0
-        if int(unchanged.count_nonzero()) <= _STRAY_ZEROS * before.numel():
-            return None
+    if dtype.is_floating_point and dtype not in PACKED_FLOATS:
+        return _disturbed_floats(before, after, dtype, tolerance)
+    if not bool((unchanged := after == before).any()):
+        return None
     result = before.clone(memory_format=torch.contiguous_format)
-    # In pieces, as a declared output may be a whole KV cache.
-    for bits, mask in zip(result.view(-1).split(_CHUNK), unchanged.reshape(-1).split(_CHUNK), strict=True):
-        bits.copy_(torch.where(mask, _other_bits(bits, dtype), bits))
+    for bits, mask in zip(in_pieces(result, 1), in_pieces(unchanged, 1), strict=True):
+        # Towards zero, so that an index stays in range and a packed float stays a number.
+        step, size = (8, bits & 0x7F) if dtype.is_floating_point else (1, bits)
+        bits.copy_(torch.where(mask, torch.where(size >= step, bits - step, bits + step), bits))
     return result
 
 
-def _other_bits(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if dtype.is_floating_point and bits.element_size() > 1:
-        values = bits.view(dtype).nan_to_num(0.0, 0.0, 0.0)
-        return torch.where(values == 0, 1.0, values / 2).to(dtype).view(bits.dtype)
-    # Towards zero, so that an index stays in range and an fp8 stays a number. 8 is one fp8 exponent step.
-    step, size = (8, bits & 0x7F) if dtype.is_floating_point else (1, bits)
-    return torch.where(size >= step, bits - step, bits + step)
+def _disturbed_floats(
+    before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype, tolerance: float
+) -> torch.Tensor | None:
+    margin, limits, width = Margin(after.view(dtype), tolerance), torch.finfo(dtype), row_width(before.shape)
+    result, counts = before.clone(memory_format=torch.contiguous_format), []
+    for old, new in zip(in_pieces(result, width), in_pieces(after, width), strict=True):
+        wanted, unchanged = new.view(dtype).to(margin.wide), old == new
+        allowed, size, _ = margin.around(wanted)
+        near = unchanged | ((old.view(dtype).to(margin.wide) - wanted).abs() <= allowed)
+        counts.append(torch.stack([mask.sum() for mask in (unchanged, unchanged & (old == 0), near, near.all(1))]))
+        # Halving keeps a value in the op's domain, but doesn't take a small one out of the margin.
+        far = 3 * allowed
+        other = torch.where(size > far, size / 2, (size + far).maximum(size == 0)).clamp(max=limits.max)
+        old.copy_(torch.where(near, other.copysign(wanted).to(dtype).view(old.dtype), old))
+    same, zeros, close, close_rows = torch.stack(counts).sum(0).tolist()
+    # An update in place leaves a few elements alone, or nearly, by chance. It should start from the caller's values.
+    by_rounding = 4 * limits.eps if dtype in (torch.float16, torch.bfloat16, torch.float32) else 0.0
+    shares = (same, by_rounding), (zeros, _STRAY_ZEROS), (close, 4 * margin.tolerance)
+    is_stale = any(count > share * before.numel() for count, share in shares) or (close_rows and width >= _MIN_ROW)
+    return result if is_stale else None
 
 
-class DirtyAllocations(TorchFunctionMode):
-    """Fills new, uninitialised tensors. Otherwise they tend to reuse the memory of the last right answer."""
+@contextmanager
+def dirty_allocations() -> Iterator[None]:
+    """Fills new, uninitialised tensors. Otherwise they tend to reuse the memory of the last right answer.
 
+    Under a mode, a compiled function is compiled anew, into other code than was timed. So the mode ends where the
+    first one is entered, which only a profile function can see.
+    """
+    mode, may_be_compiled = _DirtyAllocations(), _DYNAMO in sys.modules
+    if may_be_compiled and sys.getprofile() is not None:  # there is room for one
+        yield
+        return
+
+    def watch(frame: FrameType, event: str, _: object) -> None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == _DYNAMO:
+            sys.setprofile(None)
+            mode.leave()
+
+    mode.__enter__()
+    try:
+        if may_be_compiled:
+            sys.setprofile(watch)
+        yield
+    finally:
+        if sys.getprofile() is watch:
+            sys.setprofile(None)
+        mode.leave()
+
+
+class _DirtyAllocations(TorchFunctionMode):
     _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted, torch.Tensor.new_empty)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # this launch is the first to import the compiler
+            return result
         if func in self._ALLOCATORS and result.layout is torch.strided and not result.is_quantized:
             _fill(result.data)
         return result
+
+    def leave(self) -> None:
+        """From anywhere in the stack, as the tactic may have entered modes of its own."""
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        for mode in reversed(modes):
+            if mode is not self:
+                torch._C._push_on_torch_function_stack(mode)
 
 
 def dirty_free_memory(results: Iterable[torch.Tensor]) -> None:

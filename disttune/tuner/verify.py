@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from disttune.log import describe_error
-from disttune.spec.memory import bits_of, storage_of, version_of, write_bits
+from disttune.spec.memory import bits_of, storage_of, tensors_held_by, version_of, write_bits
 from disttune.timing import Launch, Timer
 from disttune.tuner.compare import difference, fields_of, is_all_nan, is_data, working_tolerance
-from disttune.tuner.environment import tensors_in
 from disttune.tuner.guard import InputGuard, Watched
-from disttune.tuner.stale import DirtyAllocations, dirty_free_memory, disturbed
+from disttune.tuner.stale import dirty_allocations, dirty_free_memory, disturbed
 
 
 class VerificationError(Exception):
@@ -25,6 +24,16 @@ class _Results(NamedTuple):
     returned: Any
     written: dict[Watched, torch.Tensor]  # as bits
     originals: list[tuple[torch.Tensor, int]]  # the tensors that `returned` was copied from, with their versions
+
+
+class _Start(NamedTuple):
+    """The bits that memory is given before a launch, where they aren't the caller's."""
+
+    inputs: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    buffers: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()  # the runner's own, which the guard doesn't restore
+
+
+_UNDISTURBED = _Start()
 
 
 class Verifier:
@@ -42,53 +51,74 @@ class Verifier:
         matches: Callable[[Any, Any], bool] | None,
     ) -> None:
         self._fallback, self._guard, self._timer, self._matches = fallback, guard, timer, matches
-        self._tolerance = working_tolerance([*tensors_in(list(inputs)), *guard.tensors])
-        self._start: dict[Watched, torch.Tensor] = {}
-        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []  # the bits of each, and what they start as
-        self._expected: _Results | None = None
+        operands = [value for index, value in enumerate(inputs) if index not in guard.scratch]
+        self._tolerance = working_tolerance([*tensors_held_by(operands), *guard.tensors])
+        self._cases: list[tuple[_Start, _Results]] = []  # with the fallback's results from that start
         self.skipped_because: str | None = None
         self.fallback_raised = False
 
     def check(self, launch: Launch) -> Exception | None:
         """Run `launch`, and return its error, if any. See `skipped_because` for whether it was compared."""
-        if self._expected is None and self.skipped_because is None:
+        if not self._cases and self.skipped_because is None:
             self._run_fallback()
-        actual = self._run(launch)
+        errors = []
+        for start, expected in self._cases:
+            if (error := self._check_case(launch, start, expected)) is not None:
+                errors.append(error)
+                if not self._timer.lockstep:
+                    break
+        # Ranks in lockstep launch equally often, whether or not they have something to compare with.
+        for _ in range((2 if self._timer.lockstep else 1) - len(self._cases)):
+            if isinstance(results := self._run(launch, _UNDISTURBED), Exception):
+                errors.append(results)
+        return errors[0] if errors else None
+
+    def _check_case(self, launch: Launch, start: _Start, expected: _Results) -> Exception | None:
+        actual = self._run(launch, start)
         if isinstance(actual, Exception):
             return actual
-        if self._expected is None:
-            return None
         try:
-            mismatch = self._mismatch(actual, self._expected, self._matches)
+            mismatch = self._mismatch(actual, expected, self._matches)
         except Exception as error:
             mismatch = f"comparing its results raised {describe_error(error)}"
         return None if mismatch is None else VerificationError(mismatch)
 
     def _run_fallback(self) -> None:
-        first = self._try_fallback()
-        second = first and self._try_fallback()
+        lockstep = self._timer.lockstep
+        first = self._try_fallback(_UNDISTURBED)
+        second = first and self._try_fallback(_UNDISTURBED)
         if first is None or second is None:
             return
-        for item, after in first.written.items():
-            if item.snapshot is not None and (bits := disturbed(item.snapshot, after, item.tensor.dtype)) is not None:
-                self._start[item] = bits
         # A collective's buffer may be written by a peer at any moment.
-        self._buffers = [] if self._timer.lockstep else self._buffers_of_runner(first, second)
-        expected = self._try_fallback() if self._start or self._buffers or self._timer.lockstep else first
-        if expected is None and not self._timer.lockstep:  # it checks what it finds in the buffer
-            self._start, self._buffers, expected = {}, [], first
-            self.skipped_because, self.fallback_raised = None, False
+        start = _Start(self._stale_inputs(first), [] if lockstep else self._buffers_of_runner(first, second))
+        expected = self._try_fallback(start) if any(start) or lockstep else first
         if expected is None:
-            return
-        results = [expected.returned, *(item.values(bits) for item, bits in expected.written.items())]
+            if lockstep:
+                return
+            start, expected = _UNDISTURBED, first  # it checks what it finds in the buffer
+            self.skipped_because, self.fallback_raised = None, False
+        cases = [(start, expected)]
+        # An op that only overwrites gives the same from any start, which also shows that it is repeatable.
+        only_overwrites = bool(start.inputs) and not lockstep and self._agree(expected, first, [None])
+        if lockstep or (start.inputs and not only_overwrites):
+            cases.append((_UNDISTURBED, first))
+        results = [[case.returned, *(item.values(bits) for item, bits in case.written.items())] for _, case in cases]
         if not is_data(results) and self._matches is None:
             self.skipped_because = "the fallback returns nothing to compare, and isn't seen to write an input"
         elif self._matches is None and is_all_nan(results):
             self.skipped_because = "the fallback's results are all NaN"
-        elif not self._is_repeatable(second, first):
+        elif not only_overwrites and not self._agree(second, first, [None, self._matches]):
             self.skipped_because = "the fallback isn't repeatable"
         else:
-            self._expected = expected._replace(originals=[])
+            self._cases = [(start, case._replace(originals=[])) for start, case in cases]
+
+    def _stale_inputs(self, results: _Results) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        inputs = []
+        for item, after in results.written.items():
+            assert item.snapshot is not None
+            if (other := disturbed(item.snapshot, after, item.tensor.dtype, self._tolerance)) is not None:
+                inputs.append((item.bits, other))
+        return inputs
 
     def _buffers_of_runner(self, first: _Results, second: _Results) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Memory that the fallback fills and returns each time. It would hand a tactic the right answer."""
@@ -96,17 +126,17 @@ class Verifier:
         for (earlier, version), (later, new_version) in zip(first.originals, second.originals, strict=False):
             is_reused = storage_of(earlier) == storage_of(later) and storage_of(later) not in inputs
             bits = bits_of(later) if is_reused and version != new_version else None
-            if bits is not None and (other := disturbed(bits, bits, later.dtype)) is not None:
+            if bits is not None and (other := disturbed(bits, bits, later.dtype, self._tolerance)) is not None:
                 buffers.append((bits, other))
         return buffers
 
-    def _is_repeatable(self, second: _Results, first: _Results) -> bool:
+    def _agree(self, one: _Results, other: _Results, judges: Sequence[Callable[[Any, Any], bool] | None]) -> bool:
         try:
-            return any(self._mismatch(second, first, matches) is None for matches in (None, self._matches))
+            return any(self._mismatch(one, other, matches) is None for matches in judges)
         except Exception:
             return False
 
-    def _try_fallback(self) -> _Results | None:
+    def _try_fallback(self, start: _Start) -> _Results | None:
         causes: list[str] = []  # as text: an exception would hold the launch's tensors, in a cycle
 
         def launch() -> Any:
@@ -116,7 +146,7 @@ class Verifier:
                 causes.append(describe_error(error))
                 return None
 
-        results = self._run(launch)
+        results = self._run(launch, start)
         if isinstance(results, Exception):
             causes.append(describe_error(results))
         elif not causes:
@@ -124,27 +154,27 @@ class Verifier:
         self.skipped_because, self.fallback_raised = f"the fallback raised {causes[0]}", True
         return None
 
-    def _run(self, launch: Launch) -> _Results | Exception:
+    def _run(self, launch: Launch, start: _Start) -> _Results | Exception:
         returned = []
-        saved = [(bits, bits.clone()) for bits, _ in self._buffers]
+        saved = [(bits, bits.clone()) for bits, _ in start.buffers]
 
-        def start() -> None:
+        def prepare() -> None:
             self._guard.restore()
-            for bits, other in (*((item.bits, other) for item, other in self._start.items()), *self._buffers):
+            for bits, other in (*start.inputs, *start.buffers):
                 write_bits(bits, other)
-            if self._expected is not None:
-                dirty_free_memory(tensors_in(self._expected.returned))
+            if self._cases:
+                dirty_free_memory(tensors_held_by(self._cases[0][1].returned))
 
         def run() -> None:
-            with DirtyAllocations():
+            with dirty_allocations():
                 returned.append(launch())
 
         try:
-            error = self._timer.first_launch(run, start)
+            error = self._timer.first_launch(run, prepare)
             self._guard.notice_writes(returned)
             if error is not None:
                 return error.with_traceback(None)
-            originals = [(tensor, version_of(tensor)) for tensor in tensors_in(returned)]
+            originals = [(tensor, version_of(tensor)) for tensor in tensors_held_by(returned)]
             written = {item: item.bits.clone() for item in self._guard.written}
             return _Results(_copied(returned.pop()), written, originals)
         finally:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from disttune import AutoTuner, TuningConfig, autotune
+from disttune import AutoTuner, ConstraintSpec, DynamicTensorSpec, TuningConfig, autotune, last_positive_power_of_2
 from tests.tuner.scripted import FAST, SLOW, Scripted, by_rows, entries, pick, restart, rows, stats, tune
 
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -37,6 +37,24 @@ def test_search_cache_needs_inputs_where_shapes_fit_two_entries():
 def test_search_cache_takes_the_usual_shapes_for_an_input_that_is_no_tensor(shape):
     tune(Scripted(), [rows(4), None], by_rows(), flag=True)
     assert search([(4, 4), shape])[2] == search([(4, 4), shape], [rows(4), None])[2] == "fast"
+
+
+def test_an_optional_input_that_a_spec_names_may_be_none():
+    spec = DynamicTensorSpec((0, 1), (0, 0), (2, 4), last_positive_power_of_2)
+    config = TuningConfig(dynamic_tensor_specs=[spec], constraint_specs=[ConstraintSpec(2, 0, lambda s: s[0][0])])
+    assert tune(Scripted(), [rows(4), None, None], config) == pick(Scripted(), [rows(3), None, None], config) == "fast"
+    assert AutoTuner.get().search_cache("op", [Scripted()], [(3, 4), None, ()], config)[0]
+    assert pick(Scripted(), [rows(3), rows(3), None], config) == -1
+
+
+@pytest.mark.parametrize(("buckets", "last"), [((32, 64), 64), ((32, 64, 128), 100)])
+@pytest.mark.parametrize("size", [32, 500])
+def test_sizes_beyond_the_maximum_hit_when_buckets_round_down(buckets, last, size):
+    spec = DynamicTensorSpec(0, 0, buckets, last_positive_power_of_2)
+    config = TuningConfig(dynamic_tensor_specs=[spec], tune_max_num_tokens=100)
+    tune(Scripted(), [rows(size)], config)
+    assert {pick(Scripted(), [rows(n)], config) for n in (99, 100, 101, 128, 5000)} == {"fast"}
+    assert AutoTuner.get().search_cache("op", [Scripted()], [(5000, 4)], config)[3].get_opt_shapes() == ((last, 4),)
 
 
 def test_search_cache_neither_tunes_nor_counts():
@@ -124,6 +142,18 @@ def test_replay_goes_through_every_combination_of_the_captured_calls():
         with AutoTuner.get().replay(item):
             assert model() == item
     assert model() == ((a, -1), (c, -1))
+
+
+def test_capture_lists_tactics_on_hooked_inputs_and_leaves_the_caller_alone():
+    class Listing(Scripted):
+        def get_valid_tactics(self, inputs, profile):
+            return [len(inputs), int(inputs[0].max())]
+
+    x, state = rows(4, requires_grad=True), torch.get_rng_state()
+    with AutoTuner.get().capture() as capture:
+        pick(Listing(), [x], TuningConfig(inputs_pre_hook=lambda inputs: [inputs[0].fill_(7), torch.rand(1)]))
+    assert [tactic for ((_, tactic),) in capture] == [2, 7]
+    assert torch.equal(x, rows(4)) and torch.equal(state, torch.get_rng_state())
 
 
 def test_a_capture_is_lazy():

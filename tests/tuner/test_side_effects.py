@@ -1,6 +1,8 @@
 """Tuning leaves the caller's tensors as they were, and copies no more than it must."""
 
 import contextlib
+import dataclasses
+import types
 
 import pytest
 import torch
@@ -64,6 +66,35 @@ def test_tensors_in_containers_and_views_of_one_buffer_are_restored():
     inputs = [base[:6], base[2:], {"state": [nested]}]
     assert tune(doing(lambda a, b, c: (a.add_(1), b.mul_(2), c["state"][0].zero_())), inputs) == "fast"
     assert torch.equal(base, torch.arange(8.0)) and nested.all()
+
+
+@dataclasses.dataclass(slots=True)
+class State:
+    counts: torch.Tensor
+    owner: object = None
+
+
+@pytest.mark.parametrize("kind", [State, types.SimpleNamespace])
+@pytest.mark.parametrize("as_kwarg", [False, True])
+def test_tensors_in_a_record_are_restored_and_compared(kind, as_kwarg):
+    def body(inputs, tactic, state=None):
+        (state or inputs[1]).counts.add_(2 if tactic == "fast" else 1)
+        return inputs[0] + 1
+
+    state = kind(counts=rows(2))
+    state.owner = [state]
+    inputs, kwargs = ([rows(4)], {"state": state}) if as_kwarg else ([rows(4), state], {})
+    assert tune(Scripted(body=body), inputs, **kwargs) == -1
+    assert torch.equal(state.counts, rows(2))
+
+
+def test_a_hooks_write_inside_a_record_is_undone_and_said(caplog):
+    def hook(inputs):
+        inputs[1].counts.zero_()
+        return inputs
+
+    assert tune(Scripted(), [rows(4), state := State(rows(2))], TuningConfig(inputs_pre_hook=hook)) == -1
+    assert state.counts.all() and "inputs_pre_hook wrote" in warnings_in(caplog)[0]
 
 
 def test_a_write_just_before_a_tactic_raises_is_undone():

@@ -1,13 +1,14 @@
 """A wrong tactic never wins, and an honest one isn't turned away."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
 
-from disttune import TuningConfig
+from disttune import DynamicTensorSpec, TuningConfig
 from tests.tuner import rivals
-from tests.tuner.scripted import FAST, SLOW, Scripted, entries, evidence, failures, rows, stats, tune, warnings_in
+from tests.tuner.scripted import FAST, SLOW, Scripted, entries, evidence, failures, pick, rows, stats, tune, warnings_in
 
 pytestmark = pytest.mark.usefixtures("scripted")
 
@@ -109,6 +110,63 @@ def test_a_missing_write_is_caught_where_the_buffer_held_the_right_values(dtype,
     assert check(fill, lambda x, out: fill(x[:written_rows], out[:written_rows]), [x, out], mutates=mutates)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("stale_rows", [1, 64])
+@pytest.mark.parametrize("written_rows", [63, 64])
+def test_a_missing_write_is_caught_where_the_buffer_held_nearly_right_values(dtype, stale_rows, written_rows):
+    x, out = torch.rand(64, 16), torch.empty(16, 64, dtype=dtype).T
+    fill(x, out)
+    out.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]).add_(1)  # the next number up
+    fill(x[:-stale_rows] + 50, out[:-stale_rows])
+    check = is_accepted if written_rows == 64 else is_rejected
+    assert check(fill, lambda x, out: fill(x[:written_rows], out[:written_rows]), [x, out], mutates=[1])
+
+
+def test_a_missing_write_of_tiny_values_into_a_zeroed_buffer_is_caught():
+    x = torch.randn(64, 16)
+    x[-1] *= 1e-6
+    reference, rival = (lambda x, out: out.copy_(x)), (lambda x, out: (out[:-1].copy_(x[:-1]), out)[1])
+    assert is_rejected(reference, rival, [x, torch.zeros_like(x)], mutates=[1])
+
+
+@pytest.mark.parametrize(("limit", "check"), [(6, is_rejected), (10, is_accepted)])
+def test_an_update_in_place_is_compared_on_the_callers_own_values(limit, check):
+    assert check(torch.relu_, lambda x: x.clamp_(0, limit), [torch.linspace(-10, 10, 64)], mutates=[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_sum_in_place_starts_from_the_callers_values_every_time(dtype):
+    x, starts = torch.randn(64, 64).to(dtype), []
+    before = x.clone()
+
+    def add(x, y):
+        starts.append(torch.equal(x, before))
+        x.add_(y)
+
+    assert is_accepted(add, add, [x, torch.randn_like(x)], mutates=[0]) and all(starts)
+
+
+@pytest.mark.parametrize("offset", [1, 50])
+def test_an_op_that_overwrites_its_output_is_launched_once_for_the_check(offset):
+    def launches(verify):
+        runner = Scripted({"only": FAST}, lambda inputs, tactic: fill(*inputs))
+        tune(runner, [rows(4), rows(4) + offset], TuningConfig(mutates=[1], verify=verify), op=str(verify))
+        return runner.launches.count("only")
+
+    assert launches(True) == launches(False) + 1
+
+
+@pytest.mark.parametrize(("given", "period"), [(1, 1), (1, 16), (2, 2), (4, 16), (16, 16)])
+def test_a_wrong_row_index_is_caught_in_a_bucket_larger_than_the_call(given, period):
+    runner = Scripted(
+        {-1: SLOW, "rival": FAST},
+        lambda inputs, tactic: inputs[0][torch.arange(len(inputs[0])) % (64 if tactic == -1 else period)],
+    )
+    config = TuningConfig(dynamic_tensor_specs=[DynamicTensorSpec(0, 0, (64,))])
+    assert tune(runner, [torch.randn(given, 8)], config) == "rival"
+    assert pick(runner, [torch.randn(64, 8)], config) == -1
+
+
 def test_a_missing_write_of_a_few_zeros_into_a_zeroed_buffer_is_caught():
     x = torch.rand(256, 8).bfloat16()
     x[-1] = -1
@@ -182,6 +240,26 @@ def test_scratch_is_neither_compared_nor_restored():
     workspace = torch.zeros(4)
     assert is_accepted(lambda x, w: x + 1, lambda x, w: x + w.fill_(1), [rows(4), workspace], scratch=[1])
     assert workspace.all()
+
+
+def test_the_dtype_of_scratch_does_not_loosen_the_tolerance():
+    inputs = [torch.randn(64, 64), torch.zeros(4, dtype=torch.bfloat16)]
+    assert is_rejected(lambda x, w: x * 1, lambda x, w: x * 1.001, inputs, scratch=[1])
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_compiled_tactic_is_checked_as_it_was_compiled(fullgraph, offset):
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return lambda *inputs: [result + offset for result in graph(*inputs)]
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: torch.empty_like(x).copy_(x + 1), backend=backend, fullgraph=fullgraph)
+    assert (is_rejected if offset else is_accepted)(lambda x: x + 1, compiled)
+    assert len(graphs) == 1 and not torch.overrides.has_torch_function((rows(1),)) and sys.getprofile() is None
 
 
 def test_the_race_resumes_among_those_that_a_rejected_leader_had_beaten(caplog):
