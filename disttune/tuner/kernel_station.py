@@ -99,6 +99,7 @@ class KernelStation:
             job = self._make_job(index)
         except Exception as error:
             return Failure.of(self._rank, error)
+        self._isolated.refresh()  # `args_fn` may have reset a tensor that the kernel has captured
         try:
             result = self._isolated.call(function, job)
         except WorkerLostError as error:

@@ -4,7 +4,14 @@ import ctypes
 import os
 import time
 
+import torch
+
 import disttune
+
+
+@torch.library.custom_op("isolation_tests::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return 3 * x
 
 
 def misbehave(how):

@@ -78,6 +78,17 @@ def test_a_list_of_tensors_goes_through_the_worker(kernels):
     assert result.failures == () and (out == 7).all()
 
 
+def test_streams_go_through_the_worker():
+    stream, side, out = torch.cuda.Stream(), torch.cuda.Stream(), torch.zeros(64, device="cuda")
+
+    def kernel(stream, side, out):
+        assert stream.cuda_stream == torch.cuda.current_stream().cuda_stream != side.cuda_stream
+        out.fill_(1)
+
+    result = exhaustive_search([0], stream, None, kernel, lambda _: (stream, side, out), single_run_timeout_sec=20)
+    assert result.failures == () and out.all()
+
+
 def test_a_scalar_only_kernel_goes_through_the_worker(kernels):
     stream = torch.cuda.current_stream()
     result = exhaustive_search(

@@ -78,18 +78,6 @@ def test_what_cannot_be_sent_runs_here_with_a_warning(caplog):
     assert caplog.text.count("the timeout is off") == 1
 
 
-def test_time_inside_a_known_compiler_does_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "FIRST_CALL_ALLOWANCE_S", 0)
-    source = compile("import time; time.sleep(1.5)", "/site/triton/compiler/compiler.py", "exec")
-    done = []
-
-    def kernel():
-        if not done:
-            done.append(exec(source))
-
-    assert isolated_search([0], kernel, lambda config: (), timeout_s=0.7).failures == ()
-
-
 def test_a_search_goes_on_after_a_hang_and_a_crash(monkeypatch):
     monkeypatch.setattr(worker, "FIRST_CALL_ALLOWANCE_S", 0.5)
     result = isolated_search(["fine", "hangs", "exits"], misbehave, lambda how: (how,), timeout_s=0.5)

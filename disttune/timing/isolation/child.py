@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -14,6 +16,7 @@ import torch
 
 from disttune.log import describe_error, logger
 from disttune.timing.base import DeviceLostError
+from disttune.timing.isolation import backend_flags
 from disttune.timing.isolation.freight import Packed, unpack
 from disttune.timing.isolation.protocol import Says
 from disttune.timing.isolation.watch import start_watching
@@ -25,16 +28,29 @@ class Host:
     def __init__(self) -> None:
         self.subject: Any = None
         self.storages: dict[int, torch.UntypedStorage] = {}
+        self.subject_storages: dict[int, torch.UntypedStorage] = {}
         self.modes = contextlib.ExitStack()
+        self.inherited: set[str] = set()  # the variables that came from the parent
+
+
+def follow_parent(host: Host, environment: dict[str, str], path: list[str]) -> None:
+    for name in host.inherited - environment.keys():
+        os.environ.pop(name, None)
+    os.environ.update(environment)
+    host.inherited = set(environment)
+    os.chdir(f"/proc/{os.getppid()}/cwd")
+    sys.path[:] = path
+    importlib.invalidate_caches()
 
 
 def install(host: Host, torch_state: dict[str, Any], build: Callable[..., Any], *arguments: Any) -> None:
-    host.storages = {}  # the subject keeps its own open; these are for the arguments of its calls
+    host.subject_storages, host.storages = host.storages, {}
     torch.set_num_threads(torch_state["threads"])
     torch.set_default_dtype(torch_state["dtype"])
-    torch.backends.cuda.matmul.fp32_precision = torch_state["fp32_precision"]
+    backend_flags.apply(torch_state["backends"])
     if torch_state["device"] is not None:
         torch.cuda.set_device(torch_state["device"])
+    host.modes.enter_context(torch.inference_mode(torch_state["inference"]))
     for device_type, dtype in torch_state["autocast"].items():
         host.modes.enter_context(torch.autocast(device_type, dtype))
     host.modes.enter_context(torch.set_grad_enabled(torch_state["grad"]))
@@ -46,12 +62,13 @@ def read_torch_state() -> dict[str, Any]:
     return {
         "threads": torch.get_num_threads(),
         "dtype": torch.get_default_dtype(),
-        "fp32_precision": torch.backends.cuda.matmul.fp32_precision,
+        "backends": backend_flags.read(),
         "device": torch.cuda.current_device() if torch.cuda.is_initialized() else None,
         "autocast": {
             kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         },
         "grad": torch.is_grad_enabled(),
+        "inference": torch.is_inference_mode_enabled(),
     }
 
 
@@ -60,7 +77,7 @@ def call(host: Host, method: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def uninstall(host: Host) -> None:
-    subject, host.subject, host.storages = host.subject, None, {}
+    subject, host.subject, host.storages, host.subject_storages = host.subject, None, {}, {}
     with host.modes:
         subject.close()
     del subject
@@ -94,7 +111,7 @@ def serve(descriptor: int) -> None:
 
 def _answer(host: Host, packed: Packed) -> tuple[Says, Any]:
     try:
-        function, *arguments = unpack(packed, host.storages)
+        function, *arguments = unpack(packed, host.storages, host.subject_storages)
     except Exception as error:
         return Says.UNREADABLE, describe_error(error, 200)
     try:

@@ -1,49 +1,41 @@
 """Sending objects to the worker. Tensors are shared: through CUDA IPC, or through a copy in shared memory."""
 
 import contextlib
-import inspect
 import io
 import itertools
-import marshal
 import mmap
 import os
 import pickle
-import re
-import sys
-import types
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
 from disttune.log import describe_error
+from disttune.timing.isolation import reducers
 from disttune.timing.isolation.errors import CannotIsolateError
 
 _serials = itertools.count()
-_JIT_OPTIONS = (
-    "version",
-    "do_not_specialize",
-    "do_not_specialize_on_alignment",
-    "debug",
-    "noinline",
-    "launch_metadata",
-)
 
 
 class Packed(NamedTuple):
     data: bytes
-    handles: dict[int, tuple[Any, ...]]  # by serial, for every storage in `data`
+    handles: dict[int, tuple[Any, ...]]  # by serial, for every storage in `data` but the lasting ones
 
 
 class Freight:
-    """The storages of the latest object sent. One that is sent again is shared only once."""
+    """The storages of the latest object sent. One that is sent again is shared only once.
 
-    def __init__(self) -> None:
+    So is one that `lasting` has sent, or writes to its two copies would undo each other.
+    """
+
+    def __init__(self, lasting: "Freight | None" = None) -> None:
+        self._lasting = lasting
         self._shared: dict[int, _SharedStorage] = {}
 
     def pack(self, value: Any) -> Packed:
         file = io.BytesIO()
-        pickler = _Pickler(file, self._shared)
+        pickler = _Pickler(file, self._shared, {} if self._lasting is None else self._lasting._shared)
         try:
             pickler.dump(value)
         except Exception as error:
@@ -51,6 +43,11 @@ class Freight:
         finally:
             self._shared = pickler.shared
         return Packed(file.getvalue(), {shared.serial: shared.handle for shared in self._shared.values()})
+
+    def refresh(self) -> None:
+        """Show this process's writes in the worker."""
+        for shared in self._shared.values():
+            shared.refresh()
 
     def copy_back(self) -> None:
         """Show the worker's writes in the CPU tensors, as they show in CUDA ones."""
@@ -64,13 +61,13 @@ class Freight:
                 storage.release_for_worker()
 
 
-def unpack(packed: Packed, storages: dict[int, torch.UntypedStorage]) -> Any:
-    """In the worker. `storages` holds what is open, and is brought up to date."""
+def unpack(packed: Packed, storages: dict[int, torch.UntypedStorage], lasting: dict[int, torch.UntypedStorage]) -> Any:
+    """In the worker. `storages` holds what is open besides the `lasting` ones, and is brought up to date."""
     for serial in storages.keys() - packed.handles.keys():
         del storages[serial]
     for serial in packed.handles.keys() - storages.keys():
         storages[serial] = _open_storage(*packed.handles[serial])
-    return _Unpickler(packed.data, storages).load()
+    return _Unpickler(packed.data, storages | lasting).load()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -137,71 +134,22 @@ def _open_storage(kind: str, *handle: Any) -> torch.UntypedStorage:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, earlier: dict[int, _SharedStorage]) -> None:
+    def __init__(
+        self, file: io.BytesIO, earlier: dict[int, _SharedStorage], lasting: dict[int, _SharedStorage]
+    ) -> None:
         super().__init__(file)
-        self._earlier = earlier
+        self._earlier, self._lasting = earlier, lasting
         self.shared: dict[int, _SharedStorage] = {}
 
     def persistent_id(self, value: Any) -> int | None:
         if not isinstance(value, torch.UntypedStorage):
             return None
+        if value._cdata in self._lasting:
+            return self._lasting[value._cdata].serial
         if value._cdata not in self.shared:
             self.shared[value._cdata] = self._earlier.get(value._cdata) or _SharedStorage(value)
             self.shared[value._cdata].refresh()
         return self.shared[value._cdata].serial
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return _reduce_tensor(value)
-        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, from which Triton reads the source
-            return marshal.loads, (marshal.dumps(value),)
-        if type(value).__module__.startswith("triton.") and type(value).__name__ in (
-            "JITFunction",
-            "InterpretedFunction",
-        ):
-            return _reduce_triton_kernel(value)
-        return super().reducer_override(value)
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
-    is_plain = type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter)
-    if not is_plain or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError(f"only dense tensors can be shared, not this {type(tensor).__name__}")
-    if tensor.is_conj() or tensor.is_neg():
-        raise TypeError("a lazily conjugated or negated tensor can't be shared")
-    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    return (
-        _rebuild_tensor,
-        (tensor.untyped_storage(), tensor.dtype, view),
-        vars(tensor) or None,
-        None,
-        None,
-        _set_attributes,
-    )
-
-
-def _rebuild_tensor(storage: torch.UntypedStorage, dtype: torch.dtype, view: tuple[Any, ...]) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
-
-
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
-
-
-def _reduce_triton_kernel(kernel: Any) -> tuple[Any, ...]:
-    """A kernel holds locks and compiled code, so the worker imports it, or else decorates its function again."""
-    function = kernel.fn
-    module = sys.modules.get(function.__module__)
-    if function.__module__ != "__main__" and module and getattr(module, function.__qualname__, None) is kernel:
-        return getattr, (module, function.__qualname__)
-    # Triton also looks up names that only the annotations use, as in `BLOCK: tl.constexpr`.
-    words, scope = set(re.findall(r"\w+", inspect.getsource(function))), function.__globals__
-    modules = {name: scope[name] for name in words if isinstance(scope.get(name), types.ModuleType)}
-    return _rebuild_triton_kernel, (function, modules, {name: getattr(kernel, name, None) for name in _JIT_OPTIONS})
-
-
-def _rebuild_triton_kernel(function: Any, modules: dict[str, Any], options: dict[str, Any]) -> Any:
-    import triton
-
-    function.__globals__.update(modules)
-    return triton.jit(function, **options)
+        return reducers.reduce(value) or super().reducer_override(value)

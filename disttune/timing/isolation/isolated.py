@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from disttune.timing.isolation import child
 from disttune.timing.isolation.errors import CannotIsolateError, WorkerLostError
 from disttune.timing.isolation.freight import Freight
-from disttune.timing.isolation.worker import Worker
+from disttune.timing.isolation.worker import Worker, read_surroundings
 
 Result = TypeVar("Result")
 
@@ -32,7 +32,8 @@ class Isolated:
     def __init__(self, timeout_s: float, build: Callable[..., Any], *arguments: Any) -> None:
         self._timeout_s = timeout_s
         self._recipe: tuple[Any, ...] = build, *arguments
-        self._subject_freight, self._call_freight = Freight(), Freight()
+        self._subject_freight = Freight()
+        self._call_freight = Freight(self._subject_freight)
         self._worker: Worker | None = None
 
     @property
@@ -47,6 +48,10 @@ class Isolated:
         finally:
             if not worker.alive:
                 self._let_go(worker)
+
+    def refresh(self) -> None:
+        """The subject's CPU tensors are copies, which otherwise keep the values that they were sent with."""
+        self._subject_freight.refresh()
 
     def copy_back(self) -> None:
         self._subject_freight.copy_back()
@@ -70,11 +75,13 @@ class Isolated:
             except IndexError:
                 worker, is_new = Worker(), True
             try:
+                # By itself, because unpacking the subject imports modules.
+                worker.request(Freight().pack((child.follow_parent, *read_surroundings())), self._timeout_s)
                 worker.request(packed, self._timeout_s)
             except BaseException as error:
                 worker.kill()
                 self._let_go(worker)
-                # An old one may just have retired, or predate a change to sys.path.
+                # An old one may just have retired, or have imported an older version of a module.
                 if not is_new and isinstance(error, WorkerLostError | CannotIsolateError):
                     continue
                 if isinstance(error, WorkerLostError):

@@ -10,6 +10,7 @@ class Says(enum.Enum):
     RUINED = enum.auto()
     PHASE = enum.auto()
     COMPILING = enum.auto()
+    LACKS_OP = enum.auto()  # a launch looked for this name in torch.ops, in vain
     WARNING = enum.auto()
 
 

@@ -1,27 +1,19 @@
 """In the worker: telling the parent when a launch starts and ends, and when it is only compiling."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from disttune.timing.base import Before, Launch, Timer
+from disttune.timing.isolation.compilers import thread_is_compiling
 from disttune.timing.isolation.protocol import Phase, Says
 
 Tell = Callable[[Says, Any], None]
 
 _LOOK_EVERY_S = 0.05
-_COMPILERS = (
-    "/triton/compiler/",
-    "/triton/runtime/build.py",
-    "/torch/_dynamo/convert_frame.py",
-    "/torch/_inductor/compile_fx.py",
-    "/torch/utils/cpp_extension.py",
-    "/flashinfer/jit/",
-    "/numba/core/compiler.py",
-    "<frozen importlib._bootstrap",
-)
 
 _tell: Tell | None = None
 
@@ -41,16 +33,9 @@ def _report_compiling(tell: Tell, thread: int) -> None:
     reported = False
     while True:
         time.sleep(_LOOK_EVERY_S)
-        if _is_compiling(thread) != reported:
+        if thread_is_compiling(thread) != reported:
             reported = not reported
             tell(Says.COMPILING, reported)
-
-
-def _is_compiling(thread: int) -> bool:
-    frame = sys._current_frames().get(thread)
-    while frame is not None and not any(part in frame.f_code.co_filename for part in _COMPILERS):
-        frame = frame.f_back
-    return frame is not None
 
 
 class _WatchedTimer(Timer):
@@ -76,9 +61,12 @@ class _WatchedTimer(Timer):
         try:
             # A graph is filed under its launch, which must therefore stay the same object.
             run = launch if self._timer.graph else launch_then_wait
-            return self._timer.first_launch(run, self._starting(Phase.FIRST_CALL, before))
+            error = self._timer.first_launch(run, self._starting(Phase.FIRST_CALL, before))
         finally:
             self._tell(Says.PHASE, Phase.BETWEEN_LAUNCHES)
+        if isinstance(error, AttributeError) and isinstance(error.obj, torch._ops._OpNamespace):
+            self._tell(Says.LACKS_OP, (error.obj.name, error.name))
+        return error
 
     def sample(self, batch: Sequence[Launch], before: Before | None = None) -> list[float | Exception]:
         results = []

@@ -8,22 +8,28 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from disttune.log import Notices, describe_error
+from disttune.timing.isolation.compilers import session_is_compiling
 from disttune.timing.isolation.errors import CannotIsolateError, LaunchTimeoutError, WorkerCrashError
 from disttune.timing.isolation.freight import Packed
 from disttune.timing.isolation.protocol import Phase, Says
 
-SETUP_LIMIT_S = 600.0  # for start-up, and for a launch's time inside a compiler that the worker recognises
-FIRST_CALL_ALLOWANCE_S = 10.0  # on top of the timeout, for a compiler that it doesn't
+SETUP_LIMIT_S = 600.0  # for start-up, and for a launch's time inside a compiler that is recognised
+FIRST_CALL_ALLOWANCE_S = 10.0  # on top of the timeout, for one that isn't
 
 # With these, importing mpi4py would make the worker join the job as a second copy of this rank.
 _LAUNCHER_VARIABLES = ("PMI", "OMPI_", "PRTE_", "HYDRA", "MPI_LOCAL")
 _POLL_S = 0.02
+_SCAN_EVERY_S = 0.1  # of silence, so that short launches are timed undisturbed
 _EXIT_WAIT_S = 30.0  # the driver has to tear down a kernel that is still spinning
 
 # Before the slow imports, it asks Linux to kill it with its parent, which works even while it is hung.
@@ -39,17 +45,41 @@ if os.getppid() == parent:
 _notices = Notices()
 
 
+def read_surroundings() -> tuple[dict[str, str], list[str]]:
+    """The environment and the import path for a worker."""
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
+    return environment, [os.path.abspath(entry) for entry in sys.path] + [str(Path(__file__).parents[3])]
+
+
+def _spawn(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """From a thread that lasts as long as the process, since the parent that Linux kills it with is a thread."""
+    started: Future[subprocess.Popen[bytes]] = Future()
+
+    def parent() -> None:
+        try:
+            process = subprocess.Popen(command, **options)
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+
+    threading.Thread(target=parent, name="disttune-worker-parent", daemon=True).start()
+    return started.result()
+
+
 class Worker:
     def __init__(self) -> None:
         if sys.platform != "linux":
             raise CannotIsolateError("the worker needs Linux")
         ours, theirs = socket.socketpair()
-        path = [os.path.abspath(entry) for entry in sys.path] + [str(Path(__file__).parents[3])]
+        environment, path = read_surroundings()
         with ours, theirs:
             try:
-                self._process = subprocess.Popen(
+                self._process = _spawn(
                     [sys.executable, "-c", _START, json.dumps([theirs.fileno(), os.getpid(), path])],
-                    env={name: text for name, text in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)},
+                    env=environment,
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # so that its compilers can be killed with it, and Ctrl-C spares it
@@ -58,10 +88,12 @@ class Worker:
                 raise CannotIsolateError(f"no worker could be started ({describe_error(error)})") from error
             self._connection = Connection(ours.detach())
         self._compiling = False
+        self._lacked_ops: list[tuple[str, str]] = []
         self.alive = True
 
     def request(self, packed: Packed, timeout_s: float) -> Any:
         """The result of a request. If the worker had to be given up, it is dead by the time this raises."""
+        self._lacked_ops.clear()
         try:
             self._connection.send(packed)
             kind, content = self._await_answer(timeout_s)
@@ -77,6 +109,9 @@ class Worker:
             raise WorkerCrashError(content)
         if kind is Says.UNREADABLE:
             raise CannotIsolateError(f"a worker can't rebuild it ({content})")
+        for namespace, name in self._lacked_ops:
+            if hasattr(getattr(torch.ops, namespace), name):
+                raise CannotIsolateError(f"no module that the worker imports registers the op {namespace}::{name}")
         if kind is Says.RAISED:
             raise content
         return content
@@ -99,11 +134,14 @@ class Worker:
             Phase.LAUNCH: timeout_s,
         }
         phase, running_s, compiling_s, last = Phase.BETWEEN_LAUNCHES, 0.0, 0.0, time.monotonic()
+        next_scan, runs_compiler = last + _SCAN_EVERY_S, False
         while True:
             has_news = self._connection.poll(_POLL_S)
             now = time.monotonic()
             step_s, last = min(now - last, 1.0), now  # more, and this process was suspended
-            if self._compiling:
+            if now >= next_scan:
+                next_scan, runs_compiler = now + _SCAN_EVERY_S, session_is_compiling(self._process.pid)
+            if self._compiling or runs_compiler:
                 compiling_s += step_s
             else:
                 running_s += step_s
@@ -111,8 +149,11 @@ class Worker:
                 kind, content = pickle.loads(self._connection.recv_bytes())
                 if kind is Says.PHASE:
                     phase, running_s, compiling_s = content, 0.0, 0.0
+                    next_scan, runs_compiler = now + _SCAN_EVERY_S, False
                 elif kind is Says.COMPILING:
                     self._compiling = content
+                elif kind is Says.LACKS_OP:
+                    self._lacked_ops.append(content)
                 elif kind is Says.WARNING:
                     _notices.warn(content, "%s", content)
                 else:
