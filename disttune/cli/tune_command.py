@@ -20,6 +20,7 @@ from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
 from disttune.comm.bootstrap import torchrun_variables
 from disttune.comm.launcher import detect_launch
+from disttune.comm.mpi import keep_mpi_running
 from disttune.log import logger
 from disttune.tuner import AutoTuner, init
 from disttune.tuner.ledger import Ledger
@@ -32,6 +33,7 @@ def tune(options: TuneOptions) -> int:
         _export_torchrun_variables(comm)
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
+    keep_mpi_running()
     _share_cores()
     tuner, bar = AutoTuner.get(), ProgressBar()
     tuner._state.isolate_s = options.isolate

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -23,6 +24,14 @@ def load_mpi() -> Any:
             f"'mpi' extra, or its 'mpich' extra if the machine has no MPI"
         ) from error
     return MPI
+
+
+def keep_mpi_running() -> None:
+    """For the command, which starts MPI before the script and needs it afterwards. mpi4py finalizes it at exit."""
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized():
+        mpi.Init = mpi.Finalize = lambda: None
+        mpi.Init_thread = lambda required=None: mpi.Query_thread()
 
 
 class MPIDist(Communicator):

@@ -33,6 +33,10 @@ def in_child(cache):
 
 
 if __name__ == "__main__":
+    if "PMI_RANK" in os.environ:
+        from mpi4py import MPI
+
+        MPI.Init()
     dist.init_process_group("gloo")
     total = torch.ones(1)
     dist.all_reduce(total)
@@ -58,6 +62,8 @@ if __name__ == "__main__":
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             spawned = pool.apply(in_child, ["own.json"])
 
+    if "PMI_RANK" in os.environ:
+        MPI.Finalize()
     os.chdir(os.sep)
     picks.append(pick("elsewhere"))
     os.chdir(Path(__file__).parent)
