@@ -94,7 +94,12 @@ class Meeting:
     def _vote(self, topic: Topic, doing: str) -> None:
         started = time.monotonic()
         try:
-            self._post.wait(self._address, lambda: self._yet_to_come(topic, time.monotonic() - started), doing)
+            self._post.wait(
+                self._address,
+                lambda: self._yet_to_come(topic, time.monotonic() - started),
+                doing,
+                gives_up=topic[0] is not None,
+            )
         except BaseException as error:
             self._objections[topic] = blame(self._post.rank, doing, error)
             raise

@@ -1,6 +1,7 @@
 """A rank's mailbox, and the only place where disttune waits for another rank."""
 
 import contextlib
+import itertools
 import math
 import pickle
 import threading
@@ -10,17 +11,18 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 from disttune.comm.errors import DistributedError, list_by_state, name_ranks
-from disttune.comm.liveness import Status, Vigil
+from disttune.comm.liveness import Status, Vigil, Wait
 from disttune.comm.transport import Receipt, Transport
 from disttune.log import logger
 
 Address = tuple[Hashable, ...]  # a path; a scope is any prefix of one
 Listener = Callable[[Address, int, Any], None]
 
-_LETTER, _PING, _PONG, _ABORT = range(4)
+_LETTER, _PING, _PONG, _ABORT, _DEADLOCK = range(5)
 _OWN_CODE = "running the program's own code"
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 50e-6, 0.01
 _ANSWER_EVERY_S = 0.05
+_FIRST_PING_S = 0.25
 _SAY_WAITING_AFTER_S = 60.0
 _ABORT_DELIVERY_S = 0.5
 
@@ -43,7 +45,8 @@ class Post:
         self._pinged: set[int] = set()
         self._answers: dict[int, Status] = {}
         self._work: str | None = None
-        self._waiting: tuple[Address, str] | None = None
+        self._waiting: Vigil | None = None
+        self._serials = itertools.count()
         self._changed_at = time.monotonic()
         self._answering = False
 
@@ -82,22 +85,36 @@ class Post:
                 for address in [address for address in table if _within(address, scope)]:
                     del table[address]
 
-    def wait(self, address: Address, pending: Callable[[], Collection[int]], doing: str, patient: bool = False) -> None:
-        """Poll until `pending` names no rank. Raises `DistributedError` on an abort or a missed deadline."""
-        vigil = Vigil(address, self.timeout_s, patient=patient)
+    def wait(
+        self,
+        address: Address,
+        pending: Callable[[], Collection[int]],
+        doing: str,
+        patient: bool = False,
+        gives_up: bool = False,
+    ) -> None:
+        """Poll until `pending` names no rank. Raises `DistributedError` on an abort, a deadlock or a missed deadline.
+
+        With `gives_up`, `pending` stops naming ranks in the end by itself, so this wait is no part of a deadlock.
+        """
+        wait = Wait(self.rank, next(self._serials), doing)
+        vigil = Vigil(wait, self.timeout_s, patient=patient, gives_up=gives_up)
         check_every_s = min(1.0, self.timeout_s / 8)
-        next_check, say_at = check_every_s, _SAY_WAITING_AFTER_S
-        outer, self._waiting, self._changed_at = self._waiting, (address, doing), time.monotonic()
+        next_check, say_at = min(_FIRST_PING_S, check_every_s), _SAY_WAITING_AFTER_S
+        outer, self._waiting, self._changed_at = self._waiting, vigil, time.monotonic()
         try:
             for waited in self._polls():
-                # Read first: letters that came before an abort still count.
-                cause = self.abort_cause(address)
+                # Read first: letters that came before an abort or an answer still count.
+                with self._lock:
+                    cause, answers, self._answers = self.abort_cause(address) or vigil.deadlock, self._answers, {}
                 if not (missing := pending()):
                     return
                 if cause is not None:
                     raise DistributedError(cause)
+                for peer in answers.keys() & missing:
+                    self._hear(peer, answers[peer], vigil, waited)
                 if waited >= next_check:
-                    next_check = waited + check_every_s
+                    next_check = waited + min(waited, check_every_s)
                     self._check_on(missing, vigil, waited, doing)
                 if waited >= say_at:
                     say_at = math.inf
@@ -156,11 +173,18 @@ class Post:
             yield waited
             self.transport.idle(min(max(waited / 16, _SHORTEST_NAP_S), _LONGEST_NAP_S))
 
+    def _hear(self, peer: int, status: Status, vigil: Vigil, waited: float) -> None:
+        with self._lock:
+            self._changed_at = max(self._changed_at, time.monotonic() - status.unchanged_s)
+            circle = vigil.hear(peer, status, waited)
+        if circle is not None:
+            steps = {wait.rank: wait.doing for wait in circle}
+            cause = f"the ranks are at different steps, and wait for each other. {list_by_state(steps)}"
+            self.deliver(self._send(steps, _DEADLOCK, (), (circle, cause), last=True), _ABORT_DELIVERY_S)
+            raise DistributedError(cause)
+
     def _check_on(self, peers: Collection[int], vigil: Vigil, waited: float, doing: str) -> None:
         with self._lock:
-            for peer in peers:
-                if peer in self._answers:
-                    vigil.hear(peer, self._answers.pop(peer), waited)
             # One ping at a time, so that they don't pile up for a rank that is stopped.
             unasked = [peer for peer in peers if peer not in self._pinged]
             self._pinged.update(unasked)
@@ -180,8 +204,10 @@ class Post:
                 elif kind == _PONG:
                     self._pinged.discard(sender)
                     self._answers[sender] = body
-                else:
+                elif kind == _ABORT:
                     self._aborted.setdefault(address, body)
+                elif (vigil := self._waiting) is not None and vigil.wait in body[0]:
+                    vigil.deadlock = body[1]
 
     def _sort(self, address: Address, sender: int, body: Any) -> None:
         for scope, listener in self._listeners.items():
@@ -190,8 +216,10 @@ class Post:
         self._letters[address].append((sender, body))
 
     def _status(self) -> Status:
-        address, doing = self._waiting or (None, self._work or _OWN_CODE)
-        return Status(doing, self._work is not None, time.monotonic() - self._changed_at, address)
+        vigil, tuning, unchanged_s = self._waiting, self._work is not None, time.monotonic() - self._changed_at
+        if vigil is None:
+            return Status(self._work or _OWN_CODE, tuning, unchanged_s, False, ())
+        return Status(vigil.wait.doing, tuning, unchanged_s, True, vigil.chains())
 
     def _send(self, peers: Iterable[int], kind: int, address: Address, body: Any, last: bool = False) -> Receipt:
         others = [peer for peer in peers if peer != self.rank]

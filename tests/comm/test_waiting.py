@@ -112,3 +112,56 @@ def test_another_op_never_costs_the_grace_period(size, later_s):
             return waited_s
 
     assert max(World(size).run(program)) < GRACE_S
+
+
+@pytest.mark.parametrize("launch_s", [0.5 * TIMEOUT_S, 8 * TIMEOUT_S])
+def test_a_rank_that_waits_for_a_slow_one_is_waited_for(launch_s):
+    """Rank 0 waits in the barrier for rank 2, which waits at a strict op for rank 3, which is tuning."""
+
+    def program(node):
+        tuner, comm, slow_launches = AutoTuner(), node.connect(tp_size=2, pp_size=2), []
+        tuner.setup_distributed_state(comm._mapping, comm)
+        with tuner._open(Settings(), None):
+            for name in "abc" if node.rank == 3 else "":
+                slow_launches.append(launch_s)
+                slow = Op(favouring(1), name, hook=lambda *_: node.work(slow_launches.pop() if slow_launches else 0))
+                slow.pick(tuner=tuner)
+            pick = Op(favouring(2), distributed_tuning_strategy=DistributedTuningStrategy.MERGE).pick(tuner=tuner)
+            comm.barrier()
+            return pick
+
+    world = World(4)
+    assert world.run(program) == [2] * 4
+    assert world.now > 3 * launch_s
+
+
+@pytest.mark.parametrize("elsewhere", ["merge", "leaving"])
+@pytest.mark.parametrize(("size", "in_barrier"), [(2, {0}), (2, {1}), (4, {0}), (4, {3}), (4, {1, 2}), (4, {0, 1, 2})])
+def test_ranks_that_wait_for_each_other_at_different_steps_find_out_at_once(size, in_barrier, elsewhere):
+    def program(node):
+        tuner = attached(node)
+        node.comm._post.timeout_s = 600
+        with tuner._open(Settings(strategy=DistributedTuningStrategy.MERGE), None):
+            if node.rank in in_barrier:
+                node.comm.barrier()
+            elif elsewhere == "merge":
+                Op(favouring(1), "gemm").pick(tuner=tuner)
+
+    world = World(size)
+    for error in world.run(program):
+        assert isinstance(error, DistributedError)
+        assert "different steps" in str(error) and "in barrier()" in str(error)
+        assert ("'gemm'" if elsewhere == "merge" else "leaving autotune()") in str(error)
+    assert world.now < 2
+
+
+def test_a_forgiving_op_gives_way_to_a_barrier():
+    def program(node):
+        tuner = attached(node)
+        node.comm._grace_s = 0.8 * TIMEOUT_S
+        with tuner._open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
+            pick = Op(favouring(1)).pick(tuner=tuner) if node.rank else None
+            node.comm.barrier()
+            return pick
+
+    assert World(2).run(program) == [None, 1]
