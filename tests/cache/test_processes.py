@@ -3,6 +3,7 @@
 import os
 import random
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -25,6 +26,17 @@ class Job(subprocess.Popen):
         assert self.next_line() == "ready"
         self.stdin.write(b"\n")
         return self
+
+    def stop_at_random(self, rng, until):
+        """Freeze the job at random moments, and leave it frozen at the first one where `until` holds."""
+        for _ in range(500):
+            time.sleep(rng.uniform(0, 0.02))
+            self.send_signal(signal.SIGSTOP)
+            assert os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+            if until():
+                return
+            self.send_signal(signal.SIGCONT)
+        pytest.fail("the job was never found at such a moment")
 
     def kill_and_wait(self):
         self.kill()
@@ -66,27 +78,26 @@ def test_four_jobs_save_and_one_is_killed_mid_write(path, start):
     assert names_in(path.parent) == [path.name]
 
 
-def test_fifty_kills_at_random_moments(path, start, warnings):
+def test_fifty_kills_at_random_moments_of_a_save(path, start, warnings):
     rng = random.Random(0)
     saved = {("linear", size) for size in range(20)}
     save_entries(path, [make_entry(size) for _, size in saved])
-    interrupted = 0
+    lock = sidecars.beside(path, "lock")  # there only during a save
     upcoming = start("endless", "job0")
     for number in range(50):
         job, upcoming = upcoming.go(), start("endless", f"job{number + 1}")
         finished = [job.next_line()]
-        time.sleep(rng.uniform(0, 0.03))
+        job.stop_at_random(rng, until=lock.exists)
         job.kill_and_wait()
+        assert lock.exists(), "the kill missed the save"
         finished += job.stdout.read().split()
         saved |= {(f"job{number}", int(size)) for size in finished}
 
         assert stored(path) >= saved
-        interrupted += sidecars.beside(path, "lock").exists()
         if number % 2:  # otherwise the next job meets the debris
             save_entries(path, [])
             assert names_in(path.parent) == [path.name]
     assert stored(path) >= saved
-    assert interrupted >= 10, "the kills are missing the saves"
     assert warnings == []
 
 
