@@ -3,7 +3,7 @@
 import gc
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from disttune.cache.locks import locked
 from disttune.cache.records import checked_lines, entry_lines
 
 AnyPath = str | os.PathLike[str]
+Withdrawn = Collection[tuple[Slot, str]]  # entries to remove, unless another tuning has taken the slot since
 
 LOCK_TIMEOUT_S = 120.0
 _SAVE_ATTEMPTS = 50
@@ -50,7 +51,9 @@ def read_cache(path: AnyPath, *, strict: bool = False) -> list[Entry]:
     return list(held.values())
 
 
-def save_entries(path: AnyPath, entries: Iterable[Entry], *, lock_timeout_s: float = LOCK_TIMEOUT_S) -> None:
+def save_entries(
+    path: AnyPath, entries: Iterable[Entry], *, withdrawn: Withdrawn = (), lock_timeout_s: float = LOCK_TIMEOUT_S
+) -> None:
     """Merge `entries`, and those of the journals beside the file, into the file. Raises CacheError if it can't."""
     path, entries = resolve(path), list(entries)
     with as_cache_error(path, "saved"):
@@ -60,7 +63,7 @@ def save_entries(path: AnyPath, entries: Iterable[Entry], *, lock_timeout_s: flo
         with locked(path, sidecars.beside(path, "lock"), lock_timeout_s):
             for temporary in sidecars.find(path, "tmp"):
                 sidecars.remove_if_abandoned(temporary)
-            if not any(_try_save(path, entries) for _ in range(_SAVE_ATTEMPTS)):
+            if not any(_try_save(path, entries, withdrawn) for _ in range(_SAVE_ATTEMPTS)):
                 raise CacheError(f"{path}: can't be saved: another program keeps changing it")
 
 
@@ -85,7 +88,7 @@ def check_writable(path: AnyPath) -> None:
             probe.remove()
 
 
-def _try_save(path: Path, entries: list[Entry]) -> bool:
+def _try_save(path: Path, entries: list[Entry], withdrawn: Withdrawn) -> bool:
     """False if the file changed meanwhile, which takes an editor, or a file system whose locks don't hold."""
     journals = read_journals(path)
     before = _status(path)
@@ -93,7 +96,8 @@ def _try_save(path: Path, entries: list[Entry]) -> bool:
     held, damaged = _load(path, data)
     absorbed = merge_into(held, (entry for journal in journals for entry in journal.entries))
     added = merge_into(held, entries)
-    if absorbed or added or (damaged and held):
+    removed = [held.pop(slot) for slot, tuning_id in withdrawn if slot in held and held[slot].tuning_id == tuning_id]
+    if absorbed or added or removed or (damaged and held):
         if before is not None:
             _refuse_read_only(path, before)
         text = _render(path, held, added)

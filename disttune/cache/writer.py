@@ -8,7 +8,7 @@ from disttune.cache.entry import Entry, Slot, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import Journal, Journalled, read_journals
 from disttune.cache.locks import LockBusy
-from disttune.cache.store import LOCK_TIMEOUT_S, AnyPath, resolve, save_entries
+from disttune.cache.store import LOCK_TIMEOUT_S, AnyPath, Withdrawn, resolve, save_entries
 
 # A fold rewrites the whole file. Pausing for a multiple of its cost bounds its share of the time, at any size.
 _PAUSE_PER_COST = 40
@@ -53,10 +53,10 @@ class CacheWriter:
             merge_into(held, journal.entries)
         return list(held.values())
 
-    def save(self, entries: Iterable[Entry]) -> None:
+    def save(self, entries: Iterable[Entry], withdrawn: Withdrawn = ()) -> None:
         """Put `entries` and all that was added into the file. If this raises CacheError, the journal stays."""
         with self._lock:
-            self._save(entries, LOCK_TIMEOUT_S)
+            self._save(entries, LOCK_TIMEOUT_S, withdrawn)
 
     def discard(self) -> None:
         """Remove this writer's journal and the leftovers that it reported, once the owner has saved their entries."""
@@ -83,7 +83,7 @@ class CacheWriter:
         ended = monotonic()
         self._next_fold = ended + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * (ended - started))
 
-    def _save(self, entries: Iterable[Entry], lock_timeout_s: float) -> None:
-        save_entries(self.path, [*self._unsaved, *entries], lock_timeout_s=lock_timeout_s)
+    def _save(self, entries: Iterable[Entry], lock_timeout_s: float, withdrawn: Withdrawn = ()) -> None:
+        save_entries(self.path, [*self._unsaved, *entries], withdrawn=withdrawn, lock_timeout_s=lock_timeout_s)
         self._unsaved.clear()
         self._journal.remove()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
+from time import monotonic
 from typing import Any, TypeVar
 
 from disttune.search.budget import run_within
@@ -42,7 +43,8 @@ def race(
     if budget_s is None:
         engine.run(sample_indexes)
     else:
-        run_within(engine, sample_indexes, budget_s)
+        deadline = monotonic() + budget_s
+        run_within(engine, sample_indexes, lambda: deadline - monotonic())
     return _result(engine, configs)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from disttune.search.evidence import CLEAR_Z, WIDE, Evidence, Floats, Ints, Mask
 
 _LEADER_SAMPLES = 5  # a median that survives two freak samples
+_DEFAULT_SAMPLES = 3  # the gain over it is reported, and mustn't rest on one freak sample
 _MAX_SAMPLES = 200
 _FREAK = math.log(3.15)  # any one sample may be three times too slow, on top of the ordinary noise
 _SMALL_FIELD = 12
@@ -61,6 +62,8 @@ def extra_samples(evidence: Evidence, top_k: int, rounds_done: int, default: int
     shaky = rivals[evidence.may_be_much_slower(rivals) & (evidence.high[rivals] > evidence.center[chasers] + WIDE / 2)]
     ask(shaky, 3 * evidence.counts[shaky])
 
+    if default is not None:
+        ask(np.array([default]), _DEFAULT_SAMPLES)
     if default is not None and _default_in_doubt(evidence, default, price):
         pair = np.array([order[0], default])
         ask(pair, max(2 * int(evidence.counts[pair].min()), _LEADER_SAMPLES) if evidence.repeats else 2)

@@ -96,6 +96,20 @@ def raise_if_lost(device: torch.device | None, suspects: Iterable[Launch], *, wa
 
 
 @contextmanager
+def device_loss_first() -> Iterator[None]:
+    """Once the context is ruined, any clean-up on the way out may raise too, and would hide the cause."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, DeviceLostError):
+            cause = cause.__context__
+        if cause is None or cause is error:
+            raise
+        raise cause from cause.__cause__
+
+
+@contextmanager
 def gc_paused() -> Iterator[None]:
     """Hold off the cycle collector, whose pauses would land in samples."""
     was_enabled = gc.isenabled()

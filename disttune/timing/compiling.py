@@ -11,7 +11,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+import torch
+
 from disttune.timing.cores import cores_for_this_rank
+from disttune.timing.messages import warn_once
 
 Item = TypeVar("Item", bound=Hashable)
 Result = TypeVar("Result")
@@ -19,6 +22,10 @@ Result = TypeVar("Result")
 _MAX_DEFERRALS = 4  # a tactic that tunes a kernel of its own would otherwise start over for each configuration
 _MAX_THREADS = 16  # the front end holds the GIL, so more don't help
 _CHECK_EVERY_S = 0.05
+_KEPT_MEMORY = (
+    "The first launch of %s was cut short for a compilation, and repeated, but it had stored a tensor. "
+    "Store such a tensor only once it is filled, or set it up in do_preparation."
+)
 
 
 class _Deferred(BaseException):
@@ -33,13 +40,15 @@ def first_launches(
 ) -> dict[Item, Result]:
     """`launch` each item, or as many as `should_stop` allows, and at least one.
 
-    A family's first launch that compiles is never abandoned, as it may be setting up state that the others share.
+    Abandoning a launch could leave a buffer that it keeps half filled. So a family's launches are abandoned only after
+    one of them has compiled and kept no device memory, and no longer once one has kept some.
     """
     threads = min(cores_for_this_rank(), _MAX_THREADS, len(items))
     compiler, results = _Compiler(threads), dict[Item, Result]()
     ready = deque((item, 0) for item in items)
     waiting: list[tuple[Future[Any], Item, int]] = []
-    started: set[Hashable] = set()
+    keeps_nothing: set[Hashable] = set()
+    allocated = _allocated_bytes()
     try:
         while (ready or waiting) and not (results and should_stop()):
             if not ready:
@@ -48,20 +57,31 @@ def first_launches(
                 waiting = [entry for entry in waiting if entry[0] not in done]
                 continue
             item, deferrals = ready.popleft()
-            compiler.defers, compiler.was_asked = family(item) in started and deferrals < _MAX_DEFERRALS, False
+            compiler.defers, compiler.was_asked = family(item) in keeps_nothing and deferrals < _MAX_DEFERRALS, False
+            if compiler.defers:
+                allocated = _allocated_bytes()
             try:
                 with _offering_to(compiler if threads > 1 else None):
                     results[item] = launch(item)
             except _Deferred as deferred:
                 waiting.append((deferred.args[0], item, deferrals + 1))
-                continue
             if compiler.was_asked:
-                started.add(family(item))
+                before, allocated = allocated, _allocated_bytes()
+                if allocated <= before:
+                    keeps_nothing.add(family(item))
+                    continue
+                keeps_nothing.discard(family(item))
+                if item not in results:
+                    warn_once(_KEPT_MEMORY, item)
             elif "AsyncCompileMode" in str(results[item]):  # the tactic has a pool of its own, and they can't nest
                 results[item] = launch(item)
     finally:
         compiler.close()
     return results
+
+
+def _allocated_bytes() -> int:
+    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
 
 
 def compiling_in_place() -> contextlib.AbstractContextManager[None]:

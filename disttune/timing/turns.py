@@ -5,7 +5,8 @@ import functools
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -34,13 +35,7 @@ class Turn:
         self._is_stuck = False
 
     def __enter__(self) -> None:
-        with self._mutex:
-            if self._depth == 0:
-                try:
-                    self._acquire()
-                except OSError as error:
-                    warn_once("Can't take turns with other processes on the GPU (%s); timing anyway.", brief(error))
-            self._depth += 1
+        self._take(fcntl.LOCK_EX)
 
     def __exit__(self, *exc_info: object) -> None:
         with self._mutex:
@@ -50,11 +45,29 @@ class Turn:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing isn't enough if a forked child has a copy
                 os.close(descriptor)
 
-    def _acquire(self) -> None:
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """For work that isn't timed: it keeps clear of timing, but not of other such work."""
+        self._take(fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            self.__exit__()
+
+    def _take(self, mode: int) -> None:
+        with self._mutex:
+            if self._depth == 0:
+                try:
+                    self._acquire(mode)
+                except OSError as error:
+                    warn_once("Can't take turns with other processes on the GPU (%s); timing anyway.", brief(error))
+            self._depth += 1
+
+    def _acquire(self, mode: int) -> None:
         descriptor = _open_shared(self._path)
         try:
             # A holder that is stuck, stopped in a debugger for example, costs the full wait only once.
-            self._is_stuck = not _lock(descriptor, 0 if self._is_stuck else self._wait_s)
+            self._is_stuck = not _lock(descriptor, mode, 0 if self._is_stuck else self._wait_s)
             if self._is_stuck:
                 warn_once("Another process has held %s for over %g s; timing beside it.", self._path, self._wait_s)
             else:
@@ -84,11 +97,11 @@ def _open_shared(path: Path) -> int:
     return descriptor
 
 
-def _lock(descriptor: int, wait_s: float) -> bool:
+def _lock(descriptor: int, mode: int, wait_s: float) -> bool:
     deadline = time.monotonic() + wait_s
     while True:
         with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             return True
         if time.monotonic() >= deadline:
             return False

@@ -1,5 +1,6 @@
 """One `choose_one` call, as the cache sees it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from disttune.tuner.environment import device_of, environment_of
 class Candidate:
     """A runner and a tactic, in a form that means the same on every rank."""
 
-    runner: str
+    runner: str  # one of `Call.names`
     text: str
     tactic: Any = field(compare=False)  # encoded
 
@@ -24,10 +25,6 @@ class Candidate:
     def of(cls, runner: str, tactic: Any) -> "Candidate":
         encoded = encode_tactic(tactic)
         return cls(runner, tactic_text(encoded), encoded)
-
-    @classmethod
-    def picked_in(cls, entry: Entry) -> "Candidate":
-        return cls(entry.runner, tactic_text(entry.tactic), entry.tactic)
 
     @property
     def is_fallback(self) -> bool:
@@ -76,10 +73,18 @@ class Call:
         inputs = inputs_text(self.config, self.inputs, shapes)
         return Key(self.op, tuple(sorted(self.identities)), shapes, inputs, self._options)
 
-    def runner_named(self, identity: str) -> TunableRunner:
-        if identity not in self.identities:
-            raise LookupError(f"this rank's call has no runner {identity}")
-        return self.runners[self.identities.index(identity)]
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """What other ranks know the runners by. An identity may hold the rank, so the class is used where it can be."""
+        classes = [type(runner).__qualname__ for runner in self.runners]
+        return tuple(c if classes.count(c) == 1 else own for c, own in zip(classes, self.identities, strict=True))
+
+    def identity_of(self, candidate: Candidate) -> str:
+        return self.identities[self.names.index(candidate.runner)]
+
+    def picked_in(self, entry: Entry) -> Candidate:
+        name = dict(zip(self.identities, self.names, strict=True)).get(entry.runner, entry.runner)
+        return Candidate(name, tactic_text(entry.tactic), entry.tactic)
 
 
 def versions_of(runners: Sequence[TunableRunner], identities: Sequence[str]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The leader's side of tuning a call: what happens to each bucket, whatever the strategy."""
 
+import functools
 import time
 import uuid
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ class Contest:
         for position, bucket in enumerate(buckets):
             # A collective op's loaded entries can only be confirmed together, and that costs no timing.
             if self._deadline.passed() and not self._bench.lockstep:
-                self._team.ask_all(Workbench.give_up, buckets[position:], _OUT_OF_TIME, 0, False)
+                self._give_up(buckets[position:], _OUT_OF_TIME)
                 break
             progress(self._bench.call.op, position, len(buckets))
             self._tune(bucket)
@@ -42,12 +43,7 @@ class Contest:
         started = time.monotonic()
         replies = self._team.ask_all(Workbench.open, bucket)
         openings = {rank: reply for rank, reply in replies.items() if isinstance(reply, Opening)}
-        # Ranks with different entries must not be left with them. Equal ones are better than the fallback.
-        split = len({getattr(reply, "previous", None) for reply in replies.values()}) > 1
-
-        def give_up(reason: str, failures: int = 0, drop: bool = split) -> None:
-            self._team.ask_all(Workbench.give_up, [bucket], reason, failures, drop)
-
+        give_up = functools.partial(self._give_up, [bucket])
         if problem := _first_failure(replies):
             return give_up(f"building its inputs or listing its tactics failed: {problem}")
         timed_by = self._field(openings)
@@ -69,11 +65,19 @@ class Contest:
             return give_up(_OUT_OF_TIME, len(failures))
         if winner is None:
             candidate, cause = next(iter(failures.items()))
-            return give_up(f"all its candidates failed: {candidate}: {cause}", len(failures), True)
-        previous = {opening.previous for opening in openings.values()}
-        if not heat.complete and self._bench.context.settings.retune and None not in previous and not split:
+            return give_up(f"all its candidates failed: {candidate}: {cause}", len(failures), keep=False)
+        if not heat.complete and self._bench.context.settings.retune and self._with_one_pick([bucket]):
             return give_up(f"{_OUT_OF_TIME}: it keeps its earlier pick", len(failures))
         return self._record(openings, heat, winner, failures, tried, started)
+
+    def _give_up(self, buckets: Sequence[Bucket], reason: str, failures: int = 0, *, keep: bool = True) -> None:
+        # Ranks with different entries must not be left with them. Equal ones are better than the fallback.
+        kept = self._with_one_pick(buckets) if keep else set()
+        self._team.ask_all(Workbench.give_up, buckets, reason, failures, [b for b in buckets if b not in kept])
+
+    def _with_one_pick(self, buckets: Sequence[Bucket]) -> set[Bucket]:
+        views = zip(*self._team.ask_all(Workbench.served_picks, buckets).values(), strict=True)
+        return {bucket for bucket, seen in zip(buckets, views, strict=True) if None not in seen and len(set(seen)) == 1}
 
     def _field(self, openings: dict[int, Opening]) -> dict[Candidate, Sequence[int]]:
         """The candidates, in the order to try them, with the ranks that time each."""

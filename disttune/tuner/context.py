@@ -25,8 +25,6 @@ class Context:
         self.fresh: set[str] = inherited.fresh if inherited else set()  # the tunings made in this block
         self.notices: Notices = outer.notices if outer else Notices()
         self.given_up: set[Place] = set()
-        self.outer = outer
-        self.token = object()  # stands for it in remembered lookups, which mustn't keep it alive
         self.cleanups = contextlib.ExitStack()
         self._unfinished: set[str] = set()
         self._inner_entries: list[Entry] = []

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from disttune.comm import DistributedError, name_ranks
 from disttune.search import Measurement, Race
+from disttune.search.budget import run_within
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
 from disttune.tuner.reports import Failure, Screening, Verdict, Warming
@@ -76,10 +77,17 @@ class Heat:
                     self.complete = False
                     return
 
+    def run_race(self) -> None:
+        if self.deadline.left_s == math.inf:
+            self._race.run(self._sample)
+        else:
+            self._race.run(self._sample, lambda: True)  # whatever was launched gets its first sample
+            self.complete &= run_within(self._race, self._sample, lambda: self.deadline.left_s)
+
     def decide(self) -> Candidate | None:
         """The best candidate that passes on every rank. A leader that fails lets those it had beaten back in."""
         while True:
-            self.complete &= self._race.run(self._sample, self.deadline.passed)
+            self.run_race()
             leader = self._leader()
             if leader is None or self._passes(leader):
                 self.unverified_because = None if leader is None else self._verified[leader]

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from disttune.comm import Apart, Channel, DistributedError, Together
+from disttune.comm import Apart, Channel, DistributedError, Meeting, Together
+from disttune.comm.errors import list_by_state
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.identity import digest
 from disttune.spec.inputs import checked_index
 from disttune.spec.space import Bucket
+from disttune.timing.base import device_loss_first
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Call
 from disttune.tuner.contest import Contest
@@ -59,20 +61,36 @@ def _tune_strictly(bench: Workbench, picks: dict[Bucket, Any]) -> None:
     call, context = bench.call, bench.context
     kind = "collective" if bench.lockstep else bench.strategy.name
     doing = f"tuning {call.op!r} ({kind}, {len(bench.space.current)} dynamic)"
-    together = context.session.meeting(call.config).summon(doing, (picks, context.budget.left_s))
+    meeting, current = context.session.meeting(call.config), bench.space.current
+    together = meeting.summon(doing, (picks, current, context.budget.left_s))
     views: dict[Bucket, set[Any]] = {}
-    for their_picks, _ in together.notes:
+    for their_picks, *_ in together.notes:
         for bucket, pick in their_picks.items():
             views.setdefault(bucket, set()).add(pick)
     # Every rank reads the same notes, and so comes to the same list.
     if unsettled := sorted(bucket for bucket, seen in views.items() if None in seen or len(seen) > 1):
-        _run(bench, together.channel, unsettled, min(left_s for _, left_s in together.notes))
+        _run(bench, together.channel, unsettled, min(left_s for *_, left_s in together.notes))
+    if bench.lockstep and len({bucket for _, bucket, _ in together.notes}) > 1:
+        _insist_on_one_pick(bench, meeting, doing)
+
+
+def _insist_on_one_pick(bench: Workbench, meeting: Meeting, doing: str) -> None:
+    """The ranks are about to launch a collective op, each with the pick of another bucket."""
+    (pick,) = bench.served_picks([bench.space.current])
+    together = meeting.summon(doing, (bench.space.current, None if pick is None or pick.is_fallback else pick))
+    if len({theirs for _, theirs in together.notes}) > 1:
+        uses = (f"bucket {bucket}, {theirs or 'the fallback'}" for bucket, theirs in together.notes)
+        raise DistributedError(
+            f"the ranks of the collective op {bench.call.op!r} are in buckets with different picks: map their sizes "
+            f"to one bucket. {list_by_state(dict(zip(together.channel.members, uses, strict=True)))}"
+        )
 
 
 def _tune_forgivingly(bench: Workbench, missing: list[Bucket]) -> None:
     call, context = bench.call, bench.context
     keys = [bench.place(bucket)[0] for bucket in missing]
-    doing = f"tuning {call.op!r} at {keys[-1].shapes}"
+    details = " ".join(filter(None, (keys[-1].inputs, keys[-1].options, *keys[-1].runners)))
+    doing = f"tuning {call.op!r} at {keys[-1].shapes} ({details})"
     met: Together | Apart = context.session.meeting(call.config).invite(
         digest(repr(keys)), doing, context.budget.left_s
     )
@@ -86,8 +104,7 @@ def _tune_forgivingly(bench: Workbench, missing: list[Bucket]) -> None:
 
 def _run(bench: Workbench, channel: Channel | None, buckets: Sequence[Bucket], budget_s: float) -> None:
     doing = f"tuning {bench.call.op!r}"
-    team = Team(bench, bench.rank if channel is None else channel.post.rank, channel, doing)
-    bench.rank, started = team.rank, time.monotonic()
+    team, started = Team(bench, bench.rank, channel, doing), time.monotonic()
     try:
         with bench.context.budget.spending(), _working(bench):
             if team.leads:
@@ -111,7 +128,7 @@ def _working(bench: Workbench) -> Iterator[None]:
     earlier = session.note_work(f"tuning {bench.call.op!r}")
     benches.append(bench)
     try:
-        with random_state_kept(bench.call.device), torch.no_grad():
+        with device_loss_first(), random_state_kept(bench.call.device), torch.no_grad():
             try:
                 yield
             finally:

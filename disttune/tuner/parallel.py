@@ -33,7 +33,11 @@ class Screener:
         heat.enter(dict.fromkeys(share, (self._rank,)))
         for candidate in banned.keys() & set(share):
             heat.disqualify(candidate, banned[candidate])
-        heat.decide()
+        # The finals verify anyway. Doing it here too pays once a finalist has failed, or if time may run out.
+        if banned or limit_s < math.inf:
+            heat.decide()
+        else:
+            heat.run_race()
         return Screening(heat.measurements(), heat.failures, heat.complete, heat.graph)
 
 

@@ -11,7 +11,7 @@ from disttune.spec.identity import identity_of
 from disttune.spec.space import BucketSpace
 from disttune.tuner.call import check_arguments
 from disttune.tuner.environment import is_local
-from disttune.tuner.table import INDEPENDENT, EntryTable
+from disttune.tuner.table import INDEPENDENT, EntryTable, place_of
 
 
 def as_shapes(input_shapes: Sequence[Any]) -> Shapes:
@@ -45,7 +45,9 @@ class ProfilingCache:
     def load_cache(self, path: str | os.PathLike[str], rank: int = 0) -> None:
         """Load the file's entries for any rank, and those stored for `rank`. They replace what is in memory."""
         _check_rank(rank)
-        self._table.put(entry for entry in read_existing(path) if entry.rank in (None, rank))
+        entries = [entry for entry in read_existing(path) if entry.rank in (None, rank)]
+        # One rank alone must not part with a pick that its group runs together.
+        self._table.put([entry for entry in entries if not self._table.has_agreed_entry(place_of(entry))])
 
     def save_cache(self, path: str | os.PathLike[str], rank: int = 0) -> None:
         """Merge the entries into the file. Those tuned under `INDEPENDENT` are stored for `rank`."""

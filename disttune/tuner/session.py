@@ -66,11 +66,15 @@ class Session:
                     self._salvage(error)
                 raise
 
+    def comm_for(self, config: TuningConfig) -> Communicator:
+        """The job's own communicator also knows who has left, so it serves any group that lies within the job."""
+        is_within = set(self._state.group_of(config)) <= set(self.comm._processes)
+        return self.comm if is_within else self._state.comm_of(config)
+
     def meeting(self, config: TuningConfig) -> Meeting:
         group = self._state.group_of(config)
         if group not in self._meetings:
-            # The job's own communicator also knows who has left, so it serves any group that lies within the job.
-            comm = self.comm if set(group) <= set(self.comm._processes) else self._state.comm_of(config)
+            comm = self.comm_for(config)
             scope = self._scope if comm is self.comm else self._visit(comm)
             members = sorted(comm._processes.index(process) for process in group)
             self._meetings[group] = Meeting(comm._post, members, scope, comm._grace_s)
@@ -133,7 +137,7 @@ class Session:
         if self.comm.rank != 0:
             self._synced = {entry.slot: entry for entry in entries}
         if self.comm.world_size > 1 and any(entry.group_size is not None for entry in entries):
-            accepted = self._state.table.acceptable_collectives()
+            accepted = self._state.table.acceptable_collectives(self.comm.rank)
             agreed = self._channel.exchange("agreeing on collective ops", accepted, self._tally)
             self._state.table.note_acceptance(agreed, replace=True)
         return Settings(*settings)._replace(strict=wishes.strict)
@@ -192,7 +196,7 @@ class Session:
             return False
         earlier = self.note_work("writing the cache")
         try:
-            self._writer.save(self._synced.values())
+            self._writer.save(self._synced.values(), self.ledger.withdrawn)
         finally:
             self.note_work(earlier)
         return True
@@ -201,6 +205,6 @@ class Session:
         self.abort("inside autotune()", error)
         if self._writer is not None and self._writer.owns_file and not isinstance(error, CacheError):
             try:
-                self._writer.save([*self._synced.values(), *self._state.table.all()])
+                self._writer.save([*self._synced.values(), *self._state.table.all()], self.ledger.withdrawn)
             except CacheError as problem:
                 logger.warning("%s; the finished entries stay in the journal beside it", problem)

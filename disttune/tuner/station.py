@@ -14,6 +14,7 @@ from disttune.log import describe_error
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.runner import wants_preparation
 from disttune.timing import DeviceLostError, Launch, Timer, make_timer
+from disttune.timing.base import device_loss_first
 from disttune.timing.isolation import watched
 from disttune.timing.turns import gpu_turn
 from disttune.tuner.call import Candidate
@@ -28,7 +29,7 @@ class Problem(NamedTuple):
     """All that it takes to launch a bucket's candidates, here or in a worker."""
 
     op: str
-    runners: dict[str, TunableRunner]  # by identity, in the caller's order
+    runners: dict[str, TunableRunner]  # by name, in the caller's order
     tactics: dict[Candidate, Any]
     inputs: list[Any]
     kwargs: dict[str, Any]
@@ -59,16 +60,22 @@ class LocalStation:
     def graph(self) -> bool:
         return self.timer.graph
 
-    def prepare(self, identities: Iterable[str]) -> None:
-        for identity in identities:
-            runner = self._problem.runners.get(identity)
-            if runner is None or identity in self._prepared:
+    def prepare(self, names: Iterable[str]) -> None:
+        for name in names:
+            runner = self._problem.runners.get(name)
+            if runner is None or name in self._prepared:
                 continue
             if wants_preparation(runner):
-                self.guard.restore()
-                _run(runner, self._problem.inputs, FALLBACK, {**self._problem.kwargs, "do_preparation": True})
-                self.guard.notice_writes()
-            self._prepared.add(identity)
+                try:
+                    self._prepare_with(runner, FALLBACK)
+                except Exception as error:
+                    # A runner that doesn't list the fallback need not have one.
+                    listed = {c: tactic for c, tactic in self._problem.tactics.items() if c.runner == name}
+                    is_final = self._problem.lockstep or isinstance(error, InputChangedError)
+                    if is_final or not listed or any(candidate.is_fallback for candidate in listed):
+                        raise
+                    self._prepare_with(runner, next(iter(listed.values())))
+            self._prepared.add(name)
 
     def run_once(self, candidate: Candidate) -> Failure | None:
         return None if candidate in self._has_run else self._first_launch(candidate, self._untimed)
@@ -120,8 +127,9 @@ class LocalStation:
             matches = check if callable(check) else None
             self._verifier = Verifier(self._run_fallback, self.guard, self._untimed, self._problem.inputs, matches)
         # Another rank may be timing on the same GPU.
-        takes_turns = self._problem.device.type == "cuda" and not self._problem.lockstep
-        with self._blaming([candidate]), gpu_turn(self._problem.device) if takes_turns else nullcontext():
+        device = self._problem.device
+        turn = gpu_turn(device).shared() if device.type == "cuda" and not self._problem.lockstep else nullcontext()
+        with self._blaming([candidate]), turn:
             error = self._verifier.check(self._launch(candidate))
         failure = None if error is None else self._failure(error)
         return Verdict(failure, self._verifier.skipped_because, self._verifier.fallback_raised)
@@ -136,6 +144,13 @@ class LocalStation:
             self._launches.clear()
             self._problem.inputs.clear()
             self._verifier = None
+
+    def _prepare_with(self, runner: TunableRunner, tactic: Any) -> None:
+        self.guard.restore()
+        try:
+            _run(runner, self._problem.inputs, tactic, {**self._problem.kwargs, "do_preparation": True})
+        finally:
+            self.guard.notice_writes()
 
     def _run_fallback(self) -> Any:
         return self._launch(self._problem.fallback)()
@@ -183,7 +198,8 @@ class LocalStation:
         """Name the tactics in an error that ends the tuning."""
         op = self._problem.op
         try:
-            yield
+            with device_loss_first():
+                yield
         except DeviceLostError as error:
             suspects = [c for c in candidates if self._launches.get(c) in error.suspects] or candidates
             raise DeviceLostError(

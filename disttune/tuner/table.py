@@ -67,11 +67,19 @@ class EntryTable:
         with self._lock:
             return [entry for entry in self.all() if self.find(place_of(entry)) is entry]
 
-    def acceptable_collectives(self) -> set[str]:
+    def acceptable_collectives(self, rank: int) -> set[str]:
         """The tunings of collective ops of which no part is missing, and one is for this rank's device."""
         entries = [entry for entry in self.all() if entry.group_size is not None]
         parts = Counter(entry.tuning_id for entry in entries)
-        return {e.tuning_id for e in entries if parts[e.tuning_id] == e.parts and is_local(e.environment)}
+        ours = {entry.tuning_id for entry in entries if str(rank) in entry.candidates}
+        # Where another group has replaced a part of this group's tuning, only some members here would find its pick.
+        torn = {e.key.op for e in entries if e.tuning_id in ours and parts[e.tuning_id] != e.parts}
+        whole = [e for e in entries if parts[e.tuning_id] == e.parts and is_local(e.environment)]
+        return {e.tuning_id for e in whole if e.tuning_id in ours or e.key.op not in torn}
+
+    def has_agreed_entry(self, place: Place) -> bool:
+        entry = self.find(place)
+        return entry is not None and len(self._accepted_by.get(entry.tuning_id, ())) > 1
 
     def note_acceptance(self, processes_by_tuning: Mapping[str, frozenset[str]], *, replace: bool = False) -> None:
         with self._lock:

@@ -18,7 +18,7 @@ from disttune.tuner.parallel import Screener
 from disttune.tuner.reports import Failure, Screening, Verdict, Warming
 from disttune.tuner.station import LocalStation, Problem
 
-_WORTH_SKIPPING = 20  # first launches; a wrong guess costs one compilation while the GPU is held
+_WORTH_SKIPPING = 8  # first launches; a wrong guess costs one compilation while the GPU is held
 
 
 class Isolation(NamedTuple):
@@ -54,15 +54,11 @@ class Trials:
     ) -> None:
         inputs = build_inputs(call.config, call.inputs, profile.get_opt_shapes())
         self.tactics = dict(_list_tactics(call, inputs, profile))
-        runners = dict(zip(call.identities, call.runners, strict=True))
+        runners = dict(zip(call.names, call.runners, strict=True))
         config = _launch_config(call.config)
         problem = Problem(call.op, runners, self.tactics, inputs, call.kwargs, config, call.device, rank, lockstep)
-        self._op, self._note, self._fallback, self._verifies = (
-            call.op,
-            note,
-            problem.fallback,
-            config.verify is not False,
-        )
+        self._op, self._note, self._fallback = call.op, note, problem.fallback
+        self._verifies = config.verify is not False
         self._local = LocalStation(problem)
         self.guard, self.timer = self._local.guard, self._local.timer
         self._isolated = isolation and IsolatedStation(problem, self.guard, isolation.timeout_s)
@@ -80,9 +76,9 @@ class Trials:
         self._screener: Screener | None = Screener(self, rank)
         self.samples = 0
 
-    def prepare(self, identities: Iterable[str]) -> None:
+    def prepare(self, runners: Iterable[str]) -> None:
         self._note(f"preparing the runners of {self._op!r}")
-        self._local.prepare(identities)
+        self._local.prepare(runners)
 
     def run_here(self, candidate: Candidate) -> Failure | None:
         """Run a pick once in this process, which will serve it."""
@@ -119,9 +115,13 @@ class Trials:
             self._note(f"verifying {candidate} for {self._op!r}")
             failure = self._at_station("run_once", candidate)
             if failure or candidate == self._fallback or not self._verifies:
-                self._verdicts[candidate] = Verdict(failure, None if self._verifies else "verify is off")
+                verdict = Verdict(failure, None if self._verifies else "verify is off")
             else:
-                self._verdicts[candidate] = self._at_station("compare", candidate)
+                verdict = self._at_station("compare", candidate)
+            if verdict.failure is None and self._isolated is not None:
+                self.guard.notice_writes()  # the worker's
+                verdict = verdict._replace(failure=self.run_here(candidate))
+            self._verdicts[candidate] = verdict
         return self._verdicts[candidate]
 
     def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
@@ -161,12 +161,12 @@ class Trials:
 
 
 def _list_tactics(call: Call, inputs: list[Any], profile: OptimizationProfile) -> Iterator[tuple[Candidate, Any]]:
-    for identity, runner in zip(call.identities, call.runners, strict=True):
+    for name, runner in zip(call.names, call.runners, strict=True):
         for tactic in runner.get_valid_tactics(list(inputs), profile, **listing_kwargs(runner, call.kwargs)):
             try:
-                candidate = Candidate.of(identity, tactic)
+                candidate = Candidate.of(name, tactic)
             except TypeError as error:
-                raise TacticTypeError(f"{identity} listed a bad tactic for {call.op!r}: {error}") from None
+                raise TacticTypeError(f"{name} listed a bad tactic for {call.op!r}: {error}") from None
             yield candidate, tactic
 
 

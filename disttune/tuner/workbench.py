@@ -29,11 +29,11 @@ class Workbench:
         self.call, self.context, self.strategy, self.group = call, context, strategy, group
         self.rounding = context.settings.tuning_buckets if call.config.dynamic_tensor_specs else ()
         self.space = call.space(self.rounding)
-        self.rank = context.rank
+        self._is_alone = strategy is DistributedTuningStrategy.INDEPENDENT or len(group) == 1
+        self.rank = context.rank if self._is_alone else context.session.comm_for(call.config).rank
         self.lockstep = call.config.collective and len(group) > 1
         self._state = context.state
         self._stats = context.state.stats.of(call.op)
-        self._is_independent = strategy is DistributedTuningStrategy.INDEPENDENT
         self._trials: Trials | None = None
         self._history = History()
         self._place: Place
@@ -44,15 +44,19 @@ class Workbench:
 
     def entry_at(self, place: Place) -> Entry | None:
         # A pick that this rank made for itself is no answer for a group.
-        return self._state.table.find(place, own_too=self._is_independent or len(self.group) == 1)
+        return self._state.table.find(place, own_too=self._is_alone)
 
     def settled_pick(self, bucket: Bucket) -> Candidate | str | None:
         """The pick that this context has tuned or checked, a mark if it has given up, or else None."""
         place = self.place(bucket)
         entry = self.entry_at(place)
         if entry is not None and self.context.is_settled(place, entry, self.rounding):
-            return Candidate.picked_in(entry)
+            return self.call.picked_in(entry)
         return "given up" if place in self.context.given_up else None
+
+    def served_picks(self, buckets: Sequence[Bucket]) -> list[Candidate | None]:
+        entries = (self._state.table.find(self.place(bucket)) for bucket in buckets)
+        return [entry and self.call.picked_in(entry) for entry in entries]
 
     def check_alone(self, bucket: Bucket) -> None:
         """Settle a loaded entry if it was tuned among today's candidates and its pick runs here."""
@@ -66,7 +70,6 @@ class Workbench:
                 self.keep()
             elif opening.held is not None and (failure := self.rerun(opening.held)):
                 self._warn("broken", "the loaded pick for %r fails, so it is tuned again: %s", self.call.op, failure)
-                self._state.table.drop(self._place)
             elif opening.held is not None:
                 self.keep()
         finally:
@@ -91,10 +94,10 @@ class Workbench:
         listing = digest("\n".join(sorted(f"{c.runner} {c.text}" for c in trials.tactics)))
         previous, held = self._state.table.find(place), self._usable_entry(place)
         if previous is not None and not self._was_tuned_among(previous, listing):
-            self._state.table.drop(place)
+            self._withdraw(previous)
         if held is not None and not self._was_tuned_among(held, listing):
             held = None
-        picks = (entry and Candidate.picked_in(entry) for entry in (held, previous))
+        picks = (entry and self.call.picked_in(entry) for entry in (held, previous))
         tuned_at_us = previous.tuned_at_us if previous else 0
         return Opening(list(trials.tactics), listing, digest(repr(place)), next(picks), next(picks), tuned_at_us)
 
@@ -115,6 +118,8 @@ class Workbench:
         failure = self.trials.run_here(pick)
         if failure is None:
             self._state.table.already_run.add(mark)
+        elif entry := self.entry_at(self._place):
+            self._withdraw(entry)
         return failure
 
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming:
@@ -134,22 +139,27 @@ class Workbench:
         self.close()
         entry = self.entry_at(self._place)
         assert entry is not None
-        if self.rounding and entry.round_up_to != self.rounding:
-            entry = entry._replace(round_up_to=self.rounding, tuned_at_us=self.context.stamp_after(entry.tuned_at_us))
+        # Lookups take the newest entry, which may be one that this rank once tuned for itself.
+        served = self._state.table.find(self._place) or entry
+        if served is not entry or (self.rounding and entry.round_up_to != self.rounding):
+            entry = entry._replace(
+                strategy=entry.strategy if served is entry else self.strategy.value,
+                round_up_to=self.rounding or entry.round_up_to,
+                tuned_at_us=self.context.stamp_after(max(entry.tuned_at_us, served.tuned_at_us)),
+            )
             self._state.table.put([entry])
             self.context.session.journal([entry])
         self._settle(entry, tuned=False)
 
     def record(self, outcome: Outcome, journals: bool, keeps_own: bool) -> list[Entry]:
         """End the bucket with a pick. Returns the entries of ops that were tuned inside its tactics."""
-        self.trials.run_here(outcome.winner)  # does nothing unless it has only run in the worker
         if keeps_own:
             self.keep()
             return self.context.take_inner_entries()
         self.close()
         key, environment, group_size = self._place
         entry = Entry(
-            key, environment, self._owner(), group_size, outcome.winner.runner, outcome.winner.tactic,
+            key, environment, self._owner(), group_size, self.call.identity_of(outcome.winner), outcome.winner.tactic,
             self.call.runner_versions, outcome.candidates, outcome.strategy, outcome.complete, self.rounding,
             outcome.tuned_at_us, outcome.tuning_id, outcome.parts, outcome.evidence,
         )  # fmt: skip
@@ -167,13 +177,12 @@ class Workbench:
         self._state.table.put(entries)
         self.context.fresh.update(entry.tuning_id for entry in entries)
 
-    def give_up(self, buckets: Sequence[Bucket], reason: str, failures: int, drop: bool) -> None:
+    def give_up(self, buckets: Sequence[Bucket], reason: str, failures: int, drop: Sequence[Bucket]) -> None:
         """End without a new entry. This context won't try these buckets again, but the next one will."""
         self.close()
-        for place in map(self.place, buckets):
-            self.context.given_up.add(place)
-            if drop:
-                self._state.table.drop(place)
+        self.context.given_up.update(map(self.place, buckets))
+        for bucket in drop:
+            self._state.table.drop(self.place(bucket))
         self._stats.untuned += len(buckets)
         self._stats.failures += failures
         self.context.session.ledger.untuned[self.call.op] = reason
@@ -206,6 +215,11 @@ class Workbench:
         self._stats.not_isolated += 1
         self._warn("not isolated", "%r runs in this process and its timeout is off, because %s", self.call.op, reason)
 
+    def _withdraw(self, entry: Entry) -> None:
+        """Serving can't tell that it is stale or broken, so it leaves the file too, even if nothing replaces it."""
+        self._state.table.drop(self._place)
+        self.context.session.ledger.withdrawn.add((entry.slot, entry.tuning_id))
+
     def _usable_entry(self, place: Place) -> Entry | None:
         entry = self.entry_at(place)
         if entry is None or entry.runner_versions != self.call.runner_versions:
@@ -225,7 +239,7 @@ class Workbench:
         return entry.runner_versions == self.call.runner_versions and entry.runner in self.call.identities
 
     def _owner(self) -> int | None:
-        if not self._is_independent:
+        if self.strategy is not DistributedTuningStrategy.INDEPENDENT:
             return None
         replaced = self._state.table.find(self._place)
         return self.rank if self.context.world_size > 1 else None if replaced is None else replaced.rank

@@ -1,6 +1,7 @@
 """A random job with one fault, run by the real tuner on simulated ranks."""
 
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 
 from disttune import AutoTuner, DistributedTuningStrategy, DynamicTensorSpec
@@ -24,6 +25,7 @@ class Pick:
     tuning_id: str
     team: list[int]
     has_run: bool
+    launches: Counter | None  # of a collective op
 
 
 @dataclass
@@ -126,7 +128,9 @@ class _Rank:
         tactic = op.pick(tuner=tuner)
         entry = next(entry for entry in op.entries(tuner) if entry.key.shapes[0][0] == 4)
         has_run = op.launches[tactic] > 0 and tactic not in self._broken
-        self._schedule.picks[self._node.rank, name] = Pick(tactic, entry.tuning_id, entry.evidence["ranks"], has_run)
+        launches = op.launches if strategy == "collective" else None
+        pick = Pick(tactic, entry.tuning_id, entry.evidence["ranks"], has_run, launches)
+        self._schedule.picks[self._node.rank, name] = pick
         self._broken.clear()
 
     def _launch(self, tactic, strategy):

@@ -1,5 +1,6 @@
 """Whatever goes wrong, and whenever: agreement or an error on every rank, and never a hang or a split pick."""
 
+import dataclasses
 import os
 from collections import Counter
 
@@ -39,6 +40,15 @@ def check_endings(schedule):
         assert all(failed) or not any(failed), schedule
 
 
+def check_rerun(schedule, path):
+    """Whatever the fault left in the file, a run without one ends with one pick for each group."""
+    rerun = dataclasses.replace(schedule, fault="none", picks={}).run(path)
+    assert not any(rerun.outcomes), rerun
+    for (rank, name), pick in rerun.picks.items():
+        first = rerun.picks[rank - rank % rerun.tp_size, name]
+        assert (pick.tactic, pick.launches) == (first.tactic, first.launches) and pick.has_run, rerun
+
+
 def is_fatal(schedule):
     if schedule.fault in ("absence", "other op"):
         return schedule.strategies[schedule.step] != "parallel"
@@ -63,6 +73,7 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
         check_picks(schedule)
         if path:
             assert {entry.key.op for entry in read_cache(path)} >= {name for _, name in schedule.picks}, schedule
+            check_rerun(schedule, path)
         struck[schedule.struck] += 1
         if fault == "grace":
             teams[len(schedule.picks[schedule.victim, f"op{schedule.step}"].team) > 1] += 1

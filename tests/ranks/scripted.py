@@ -61,6 +61,10 @@ class Op(TunableRunner):
         return AutoTuner.get().stats.of(self.name)
 
 
+def all_reducing(job, costs, members=None, **config):
+    return Op(costs, "reduce", hook=lambda tactic, x: job.all_reduce(x.clone(), members), collective=True, **config)
+
+
 def favouring(best, count=4):
     """Costs for the tactics `0 .. count - 1`."""
     return {tactic: 1 if tactic == best else 10 + tactic for tactic in range(count)}

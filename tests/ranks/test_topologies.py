@@ -9,11 +9,7 @@ import torch.distributed as dist
 from disttune import autotune
 from disttune.cache import read_cache
 from disttune.tuner import environment
-from tests.ranks.scripted import ROWS, SHARED, STRICT, Op, error_of, failing_on, favouring, files_in
-
-
-def all_reducing(job, costs, members=None, **config):
-    return Op(costs, "reduce", hook=lambda tactic, x: job.all_reduce(x.clone(), members), collective=True, **config)
+from tests.ranks.scripted import ROWS, SHARED, STRICT, Op, all_reducing, error_of, failing_on, favouring, files_in
 
 
 @pytest.mark.parametrize("strategy", SHARED)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from disttune.search import budget, race
+from disttune.search import front, race
 from tests.search.samplers import Sampler, jitter
 
 
@@ -86,7 +86,7 @@ class ClockedSampler(Sampler):
         super().__init__(*args, **kwargs)
         self.seconds = seconds
         self.now = 0.0
-        monkeypatch.setattr(budget, "monotonic", lambda: self.now)
+        monkeypatch.setattr(front, "monotonic", lambda: self.now)
 
     def _one(self, index):
         self.now += self.seconds(index, self.counts[index])

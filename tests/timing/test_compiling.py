@@ -77,6 +77,19 @@ def test_each_family_sets_up_undisturbed(kernel):
     assert sorted(n for n, thread in kernel.threads.items() if thread == "MainThread") == [0, 3]
 
 
+def test_launches_that_keep_memory_are_not_abandoned(kernel, monkeypatch):
+    buffers = {}
+    monkeypatch.setattr(compiling, "_allocated_bytes", lambda: len(buffers))
+
+    def launch(n):
+        if n not in buffers:
+            buffers[n] = "empty"
+            buffers[n] = kernel.launch(n)
+        return buffers[n]
+
+    assert first_launches(range(4), launch) == {n: f"binary {n}" for n in range(4)}
+
+
 def test_an_inner_op_is_not_abandoned(kernel):
     def launch(n):
         kernel.launch(n)

@@ -81,3 +81,10 @@ def test_timing_goes_on_where_the_lock_cannot_be_made(tmp_path, caplog):
         with turn:
             pass
     assert caplog.text.count("Can't take turns") == 1
+
+
+def test_untimed_work_keeps_clear_of_timing_but_not_of_other_untimed_work(path, caplog):
+    with Turn(path).shared(), Turn(path, wait_s=0).shared():
+        rival = enter_in_thread(Turn(path))
+        assert not rival.wait(0.1)
+    assert rival.wait(5) and not caplog.records

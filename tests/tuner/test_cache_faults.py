@@ -131,3 +131,16 @@ def test_a_shape_or_op_that_warm_up_never_saw_gets_one_warning_and_is_counted(op
     (warning,) = warnings_in(caplog)
     assert repr(op) in warning and "(100, 4)" in warning
     assert (stats(op).misses, stats(op).miss_shapes) == (5, {((100, 4),): 5})
+
+
+@pytest.mark.parametrize("change", ["candidates", "pick breaks"])
+def test_an_entry_found_stale_or_broken_leaves_the_file_even_if_nothing_replaces_it(path, change):
+    def broken(inputs, tactic):
+        raise RuntimeError("no")
+
+    tune(Scripted(), path=path)
+    tune(Scripted(), op="other", path=path)
+    restart()
+    with autotune(cache_path=path, budget_s=0):
+        assert pick(Scripted({"new": FAST}) if change == "candidates" else Scripted(body=broken)) == -1
+    assert [entry["op"] for entry in stored(path)] == ["other"]

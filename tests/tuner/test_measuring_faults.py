@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import os
 import random
 import sys
+import time
 import weakref
 
 import numpy as np
@@ -165,3 +167,51 @@ def test_lookups_of_ever_new_shapes_take_bounded_memory():
     full = miss(range(4096))
     assert miss(range(4096, 3 * 4096)) - full < (full - before) / 4
     assert stats().misses == 3 * 4096 and len(stats().miss_shapes) == 256
+
+
+def test_a_ruined_context_is_named_though_every_clean_up_after_it_raises(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("CUDA error")
+
+    def body(inputs, tactic):
+        if tactic == "fast":
+            monkeypatch.setattr(torch, "set_rng_state", refuse)
+            raise DeviceLostError("ruined")
+
+    with pytest.raises(DeviceLostError, match=r"tactic 'fast'.*--isolate"):
+        tune(Scripted(body=body))
+
+
+def test_a_budget_is_kept_to_within_a_few_launches():
+    started_ns = Clock.now_ns
+    with autotune(budget_s=2.1):  # enough to launch and time each once, and then little more
+        assert pick(Scripted({tactic: 10_000 + tactic for tactic in range(100)})) == 0
+    assert Clock.now_ns - started_ns < 2.2e9
+
+
+def test_the_reported_gain_does_not_rest_on_one_freak_sample_of_the_default():
+    times_us = iter([FAST, 50 * FAST])  # its first launch, and its first sample
+    costs = {-1: lambda _: next(times_us, 2 * FAST), "fast": FAST} | dict.fromkeys(range(20), SLOW)
+    assert tune(Scripted(costs)) == "fast"
+    assert entries()[0].evidence["default_us"] == 2 * FAST
+
+
+def test_a_runner_without_a_fallback_is_prepared_with_a_tactic_that_it_lists():
+    class Strict(Scripted):
+        def forward(self, inputs, *, tactic=-1, do_preparation=False):
+            self.costs[tactic]
+            return super().forward(inputs, tactic=tactic)
+
+    assert tune(Strict({"slow": SLOW, "fast": FAST})) == "fast"
+
+
+def test_a_winner_that_runs_only_in_the_worker_loses():
+    parent = os.getpid()
+
+    def body(inputs, tactic):
+        if tactic == "fast" and os.getpid() == parent:
+            raise RuntimeError("not here")
+        time.sleep(0 if tactic == "fast" else 0.005)
+        return inputs[0] + 1
+
+    assert tune(Scripted({"slow": 0, "fast": 0}, body), config=TuningConfig(timeout_s=30)) == "slow"
