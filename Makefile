@@ -6,6 +6,7 @@ RANKS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 REPORTS := build/mpi-reports
+OLDEST_TRITON := .venv/triton-3.6.0
 
 # MPI starts its helpers by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -15,11 +16,11 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: test lint test-unit test-mpi demo venv clean
+.PHONY: test lint test-unit test-triton test-mpi demo venv clean
 # The tests time things, and would disturb each other.
 .NOTPARALLEL:
 
-test: lint test-unit test-mpi
+test: lint test-unit test-triton test-mpi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,6 +30,13 @@ lint: $(INSTALLED)
 
 test-unit: $(INSTALLED)
 	$(BIN)/python -m pytest -m "not mpi"
+
+# The interpreter has to be chosen before Triton is imported, so these get processes of their own.
+test-triton: export TRITON_INTERPRET := 1
+test-triton: $(INSTALLED) $(OLDEST_TRITON)
+	$(BIN)/python -m pytest tests/integrations/triton_takeover
+	PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest tests/integrations/triton_takeover/test_kernels.py \
+		tests/timing/test_compiling.py
 
 # pytest exits with 0 when it skips everything, so each rank's report must show tests that ran and passed.
 test-mpi: $(INSTALLED)
@@ -49,6 +57,10 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/pip || "$(PYTHON)" -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+# Its interpreter converts arrays to scalars in a way that NumPy 2.4 refuses.
+$(OLDEST_TRITON): | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ triton==3.6.0 'numpy<2.4'
 
 clean:
 	rm -rf build dist *.egg-info disttune-cache.json

@@ -1,11 +1,11 @@
-"""The options of `tune`."""
+"""The options of the commands that run a script."""
 
 import argparse
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from disttune.cli.terminal import UsageError
 from disttune.comm.bootstrap import BACKENDS
@@ -13,11 +13,21 @@ from disttune.comm.communicator import DEFAULT_TIMEOUT_S
 
 
 @dataclass(frozen=True)
-class TuneOptions:
+class ScriptOptions:
     script: str
     script_arguments: list[str]
     flags: list[str]  # as they were typed
     cache: str
+    triton: bool
+
+
+@dataclass(frozen=True)
+class RunOptions(ScriptOptions):
+    strict: bool
+
+
+@dataclass(frozen=True)
+class TuneOptions(ScriptOptions):
     strategy: str
     budget: float | None
     tp: int | None
@@ -31,22 +41,21 @@ class TuneOptions:
     ranks: int
 
 
+Options = TypeVar("Options", bound=ScriptOptions)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
 def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
-    parser = _Parser(
-        prog=prog,
-        usage="%(prog)s [options] script.py [its arguments]",
-        description="Run a script on every rank, tune the ops that it calls, and save the picks in one file.",
-        allow_abbrev=False,
+    parser = _script_parser(
+        prog, "Run a script on every rank, tune the ops that it calls, and save the picks in one file."
     )
     add = parser.add_argument
     strategies = ("parallel", "merge", "broadcast", "independent")
     count, seconds = _number(int, 1), _number(float, 1e-3)
-    add("--cache", metavar="PATH", default="disttune-cache.json", help="the cache file (default: %(default)s)")
     add("--strategy", type=str.lower, choices=strategies, default="parallel", help="default: %(default)s")
     add("--budget", metavar="SECONDS", type=_number(float, 0), help="stop tuning after this long; a rerun goes on")
     add("--tp", metavar="N", type=count, help="ranks in a tensor-parallel group (default: all of a stage)")
@@ -58,20 +67,39 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     add("--retune", action="store_true", help="tune again what the cache has already")
     add("--quiet", action="store_true", help="show only warnings and errors")
     add("-n", dest="ranks", metavar="RANKS", type=count, default=1, help="start this many local ranks")
+    return _parse(parser, arguments, TuneOptions)
+
+
+def parse_run_options(arguments: Sequence[str], prog: str) -> RunOptions:
+    parser = _script_parser(prog, "Run a script with the picks of a cache file, and tune nothing.")
+    parser.add_argument("--strict", action="store_true", help="fail on a call that the cache has no pick for")
+    return _parse(parser, arguments, RunOptions)
+
+
+def _script_parser(prog: str, description: str) -> _Parser:
+    usage = "%(prog)s [options] script.py [its arguments]"
+    parser = _Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("--cache", metavar="PATH", default="disttune-cache.json", help="the cache file (default: %(default)s)")
+    add("--no-triton", dest="triton", action="store_false", help="leave @triton.autotune kernels to Triton")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _parse(parser: _Parser, arguments: Sequence[str], kind: type[Options]) -> Options:
     parsed = vars(parser.parse_args(arguments))
     command = parsed.pop("command")
     flags = list(arguments[: len(arguments) - len(command)])
     if command[:1] == ["--"]:
         command = command[1:]
     if not command:
-        parser.error("no script to tune")
-    options = TuneOptions(command[0], command[1:], flags, **parsed)
+        parser.error("no script to run")
+    options = kind(command[0], command[1:], flags, **parsed)
     _check_paths(options)
     return options
 
 
-def _check_paths(options: TuneOptions) -> None:
+def _check_paths(options: ScriptOptions) -> None:
     if not os.path.exists(options.script):
         raise UsageError(f"{options.script}: no such script")
     if os.path.isdir(options.script):

@@ -3,37 +3,37 @@
 import contextlib
 import logging
 import os
-import signal
-import traceback
 
 import torch
 
 from disttune.cache import CacheError
-from disttune.cli.ending import Cause, Ending, interruption
+from disttune.cli.ending import Ending
+from disttune.cli.job import cause_of, join_job
 from disttune.cli.options import TuneOptions
 from disttune.cli.progress import ProgressBar
 from disttune.cli.relay import WarningRelay
-from disttune.cli.script import run_script, script_traceback
-from disttune.cli.signals import Interrupted, SignalWatch
+from disttune.cli.script import run_script
+from disttune.cli.signals import SignalWatch
 from disttune.cli.summary import print_summary
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
-from disttune.comm.bootstrap import torchrun_variables
-from disttune.comm.launcher import detect_launch
-from disttune.comm.mpi import keep_mpi_running
 from disttune.log import logger
-from disttune.tuner import AutoTuner, init
+from disttune.tuner import AutoTuner
 from disttune.tuner.ledger import Ledger
 from disttune.tuner.settings import checked_settings
 
 
 def tune(options: TuneOptions) -> int:
     try:
-        comm = init(options.backend, tp_size=options.tp, pp_size=options.pp, timeout_s=options.timeout)
-        _export_torchrun_variables(comm)
+        comm = join_job(
+            triton=options.triton,
+            backend=options.backend,
+            tp_size=options.tp,
+            pp_size=options.pp,
+            timeout_s=options.timeout,
+        )
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
-    keep_mpi_running()
     _share_cores()
     tuner, bar = AutoTuner.get(), ProgressBar()
     tuner._state.isolate_s = options.isolate
@@ -58,16 +58,10 @@ def tune(options: TuneOptions) -> int:
                 run_script(options.script, options.script_arguments)
             tuning.close()
         except BaseException as error:
-            ending.fail(_cause(error, comm, options.script))
+            ending.fail(cause_of(error, comm, options.script))
     if comm.rank == 0:
         _conclude(context.session.ledger, options, comm)
     return 0
-
-
-def _export_torchrun_variables(comm: Communicator) -> None:
-    variables = torchrun_variables(comm)
-    # Under another launcher, any that are set already describe something else, such as the job's container.
-    os.environ.update(variables | dict(os.environ) if detect_launch().launcher == "torchrun" else variables)
 
 
 def _share_cores() -> None:
@@ -75,25 +69,6 @@ def _share_cores() -> None:
     neighbours = int(os.environ["LOCAL_WORLD_SIZE"])
     if neighbours > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
-
-
-def _cause(error: BaseException, comm: Communicator, script: str) -> Cause:
-    where = f" on rank {comm.rank}" if comm.world_size > 1 else ""
-    if isinstance(error, KeyboardInterrupt):
-        return interruption(comm.rank, error.number if isinstance(error, Interrupted) else signal.SIGINT)
-    if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            return Cause(f"{script} exited with status {error.code}{where}", error.code % 256 or 1)
-        return Cause(f"{script} exited{where}: {error.code}")
-    if isinstance(error, DistributedError | CacheError):
-        return Cause(str(error), is_echo=isinstance(error, DistributedError))
-    return Cause(f"{script} failed{where}:\n{script_traceback(error)}", is_echo=_broke_a_collective(error))
-
-
-def _broke_a_collective(error: BaseException) -> bool:
-    """As it does when another rank destroys its process group on the way out. Gloo has no error class of its own."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return isinstance(error, RuntimeError) and files[-1].startswith(os.path.dirname(torch.distributed.__file__))
 
 
 def _wind_up(tuner: AutoTuner, bar: ProgressBar, cache: str) -> str:

@@ -45,6 +45,17 @@ class TunableRunner(ABC):
         return True
 
 
+class ForeignRunner(TunableRunner):
+    """Launches a kernel that wasn't written for disttune, and so declares nothing.
+
+    It may write any argument, however large, and an integer one may be a lock. A launch keeps no state.
+    """
+
+    @abstractmethod
+    def must_match(self, tactic: Any) -> bool:
+        """Whether a result that differs from the fallback's proves the tactic wrong."""
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's instance attributes, slots included."""
     state = object.__getstate__(value)

@@ -7,13 +7,13 @@ there, and repeated once a thread has compiled the kernel. This is the only use 
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import torch
 
-from disttune.timing.cores import cores_for_this_rank
+from disttune.timing.cores import compile_threads
 from disttune.timing.messages import warn_once
 
 Item = TypeVar("Item", bound=Hashable)
@@ -37,17 +37,18 @@ def first_launches(
     launch: Callable[[Item], Result],
     should_stop: Callable[[], bool] = lambda: False,
     family: Callable[[Item], Hashable] = lambda item: None,
+    stateless: Collection[Hashable] = (),
 ) -> dict[Item, Result]:
     """`launch` each item, or as many as `should_stop` allows, and at least one.
 
-    Abandoning a launch could leave a buffer that it keeps half filled. So a family's launches are abandoned only after
-    one of them has compiled and kept no device memory, and no longer once one has kept some.
+    Abandoning a launch could leave a buffer that it keeps half filled. So unless a family is `stateless`, its launches
+    are abandoned only after one has compiled and kept no device memory, and no longer once one has kept some.
     """
-    threads = min(cores_for_this_rank(), _MAX_THREADS, len(items))
+    threads = min(compile_threads(), _MAX_THREADS, len(items))
     compiler, results = _Compiler(threads), dict[Item, Result]()
     ready = deque((item, 0) for item in items)
     waiting: list[tuple[Future[Any], Item, int]] = []
-    keeps_nothing: set[Hashable] = set()
+    keeps_nothing = set(stateless)
     allocated = _allocated_bytes()
     try:
         while (ready or waiting) and not (results and should_stop()):
@@ -67,7 +68,7 @@ def first_launches(
                 waiting.append((deferred.args[0], item, deferrals + 1))
             if compiler.was_asked:
                 before, allocated = allocated, _allocated_bytes()
-                if allocated <= before:
+                if allocated <= before or family(item) in stateless:
                     keeps_nothing.add(family(item))
                     continue
                 keeps_nothing.discard(family(item))

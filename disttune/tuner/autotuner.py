@@ -198,7 +198,7 @@ class AutoTuner:
     def _resolve(self, arguments: _Arguments, signature: Hashable) -> Lookup:
         op, _, config, inputs, _ = arguments
         context = self._context()
-        if context is not None and context.settings.tune and op not in context.settings.skip_ops:
+        if context is not None and context.tunes(op):
             call = Call(*arguments)
             is_settled = self._tune(call, context)
             lookup = self._look_up(call, context, is_settled)
@@ -236,6 +236,19 @@ class AutoTuner:
         finally:
             self._waited_in_vain &= bool(self._state.benches)
             self._tuning.release()
+
+    # A front that remembers its own lookups has these three, and `_resolve`, in place of `choose_one`.
+    def _still_holds(self, lookup: Lookup) -> bool:
+        return lookup.is_settled and lookup.generation is self._state.table.generation
+
+    def _is_tuning(self, op: str) -> bool:
+        return (context := self._context()) is not None and context.tunes(op)
+
+    def _count(self, op: str, lookup: Lookup) -> None:
+        if lookup.miss is None:
+            self._state.stats.by_op[op].hits += 1
+        else:
+            self._report_miss(op, lookup)
 
     def _report_miss(self, op: str, lookup: Lookup) -> None:
         self._state.stats.of(op).count_miss(lookup.shapes)
@@ -282,7 +295,7 @@ def _can_launch(call: Call) -> bool:
     if any(isinstance(value, FakeTensor) for value in call.inputs):
         return False
     fake = torch._subclasses.FakeTensor
-    return not any(tensor.is_meta or isinstance(tensor, fake) for tensor in tensors_in(list(call.inputs)))
+    return not any(tensor.is_meta or isinstance(tensor, fake) for tensor in tensors_in([call.inputs, call.kwargs]))
 
 
 def _leave_job_in_child() -> None:

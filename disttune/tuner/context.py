@@ -37,6 +37,9 @@ class Context:
     def world_size(self) -> int:
         return max(self.session.comm.world_size, self.state.comm.world_size)
 
+    def tunes(self, op: str) -> bool:
+        return self.settings.tune and op not in self.settings.skip_ops
+
     def is_settled(self, place: Place, entry: Entry, rounding: tuple[int, ...]) -> bool:
         if rounding and rounding != entry.round_up_to:
             return False

@@ -42,7 +42,9 @@ class Watched:
 class InputGuard:
     """One copy of each input for the whole bucket. Only those that turn out to be written are restored for a trial."""
 
-    def __init__(self, config: TuningConfig, inputs: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, config: TuningConfig, inputs: Sequence[Any], kwargs: dict[str, Any], *, copies_all: bool = False
+    ) -> None:
         mutates = {checked_index(index, inputs, "mutates") for index in config.mutates}
         self.scratch = {checked_index(index, inputs, "scratch") for index in config.scratch}
         named = [(f"input {i}", value, i in mutates) for i, value in enumerate(inputs) if i not in self.scratch]
@@ -63,7 +65,7 @@ class InputGuard:
         room = SNAPSHOT_LIMIT_BYTES
         for item in sorted(self._watched, key=lambda item: item.bits.nbytes):
             room -= 0 if item.written else item.bits.nbytes
-            if item.written or room >= 0:
+            if item.written or room >= 0 or copies_all:
                 item.snapshot = item.bits.clone()
             else:
                 item.checksum = _checksum(item.bits)

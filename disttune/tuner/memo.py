@@ -1,7 +1,7 @@
 """Remembering lookups, under signatures that are much cheaper to build than a key. This is the serving path."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -9,7 +9,8 @@ from disttune.spec import FakeTensor, TunableRunner, TuningConfig
 from disttune.spec.identity import identity_of, known_identities
 from disttune.spec.signature import extras_of, is_keyed
 from disttune.tuner.environment import device_of
-from disttune.tuner.lookup import Lookup
+
+Answer = TypeVar("Answer")
 
 MAX_REMEMBERED = 4096
 
@@ -57,10 +58,10 @@ def config_signature(config: TuningConfig, inputs: Sequence[Any]) -> Hashable:
     return tuple(parts)
 
 
-def remember(memo: dict[Hashable, Lookup], signature: Hashable, lookup: Lookup) -> None:
+def remember(memo: dict[Hashable, Answer], signature: Hashable, answer: Answer) -> None:
     if len(memo) >= MAX_REMEMBERED:
         memo.clear()
-    memo[signature] = lookup
+    memo[signature] = answer
 
 
 def _as_tuple(indexes: Any) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from disttune.cache import decode_tactic
 from disttune.comm import DistributedError
 from disttune.log import describe_error
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
-from disttune.spec.runner import wants_preparation
+from disttune.spec.runner import ForeignRunner, wants_preparation
 from disttune.timing import DeviceLostError, Launch, Timer, make_timer
 from disttune.timing.base import device_loss_first
 from disttune.timing.isolation import watched
@@ -20,7 +20,7 @@ from disttune.timing.turns import gpu_turn
 from disttune.tuner.call import Candidate
 from disttune.tuner.guard import InputChangedError, InputGuard
 from disttune.tuner.reports import Failure, Verdict, name_any_of
-from disttune.tuner.verify import Verifier
+from disttune.tuner.verify import VerificationError, Verifier
 
 _STALL_S = 0.005
 
@@ -42,12 +42,16 @@ class Problem(NamedTuple):
     def fallback(self) -> Candidate:
         return Candidate.of(next(iter(self.runners)), FALLBACK)
 
+    @property
+    def foreign(self) -> ForeignRunner | None:
+        return next((runner for runner in self.runners.values() if isinstance(runner, ForeignRunner)), None)
+
 
 class LocalStation:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         config, device, lockstep = problem.config, problem.device, problem.lockstep
-        self.guard = InputGuard(config, problem.inputs, problem.kwargs)
+        self.guard = InputGuard(config, problem.inputs, problem.kwargs, copies_all=problem.foreign is not None)
         cold_l2, graph = config.use_cold_l2_cache, config.use_cuda_graph
         self.timer = watched(make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep))
         self._untimed = watched(make_timer(device, cold_l2=False, graph=False, lockstep=lockstep))
@@ -122,15 +126,20 @@ class LocalStation:
 
     def compare(self, candidate: Candidate) -> Verdict:
         """Run `candidate` beside the fallback."""
+        inputs, foreign = self._problem.inputs, self._problem.foreign
         if self._verifier is None:
             check = self._problem.config.verify
             matches = check if callable(check) else None
-            self._verifier = Verifier(self._run_fallback, self.guard, self._untimed, self._problem.inputs, matches)
+            self._verifier = Verifier(
+                self._run_fallback, self.guard, self._untimed, inputs, matches, spares_integers=foreign is not None
+            )
         # Another rank may be timing on the same GPU.
         device = self._problem.device
         turn = gpu_turn(device).shared() if device.type == "cuda" and not self._problem.lockstep else nullcontext()
         with self._blaming([candidate]), turn:
             error = self._verifier.check(self._launch(candidate))
+        if isinstance(error, VerificationError) and foreign and not foreign.must_match(decode_tactic(candidate.tactic)):
+            return Verdict(None, f"{error}. With its other meta-parameters it may still be right")
         failure = None if error is None else self._failure(error)
         return Verdict(failure, self._verifier.skipped_because, self._verifier.fallback_raised)
 

@@ -58,6 +58,7 @@ class Trials:
         config = _launch_config(call.config)
         problem = Problem(call.op, runners, self.tactics, inputs, call.kwargs, config, call.device, rank, lockstep)
         self._op, self._note, self._fallback = call.op, note, problem.fallback
+        self._stateless = [name for name, runner in runners.items() if runner is problem.foreign]
         self._verifies = config.verify is not False
         self._local = LocalStation(problem)
         self.guard, self.timer = self._local.guard, self._local.timer
@@ -143,7 +144,7 @@ class Trials:
         if self._lockstep:  # every rank must launch the same ones, in the same order
             results = {candidate: launch(candidate) for candidate in candidates}
         else:
-            results = first_launches(candidates, launch, deadline.passed, lambda candidate: candidate.runner)
+            results = first_launches(candidates, launch, deadline.passed, lambda c: c.runner, self._stateless)
         self._warmed.update(results)
         self._history.launched.update(candidate for candidate, failure in results.items() if failure is None)
         if self._isolated is not None and not self._isolated.graph:

@@ -49,7 +49,10 @@ class Verifier:
         timer: Timer,
         inputs: Sequence[Any],
         matches: Callable[[Any, Any], bool] | None,
+        *,
+        spares_integers: bool = False,
     ) -> None:
+        self._spares_integers = spares_integers
         self._fallback, self._guard, self._timer, self._matches = fallback, guard, timer, matches
         operands = [value for index, value in enumerate(inputs) if index not in guard.scratch]
         self._tolerance = working_tolerance([*tensors_held_by(operands), *guard.tensors])
@@ -116,6 +119,8 @@ class Verifier:
         inputs = []
         for item, after in results.written.items():
             assert item.snapshot is not None
+            if self._spares_integers and not item.tensor.is_floating_point():
+                continue
             if (other := disturbed(item.snapshot, after, item.tensor.dtype, self._tolerance)) is not None:
                 inputs.append((item.bits, other))
         return inputs

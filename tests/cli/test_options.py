@@ -25,11 +25,11 @@ def test_defaults():
 
 def test_every_option():
     flags = "--cache c.json --strategy Merge --budget 1.5 --tp 2 --pp=3 --timeout 9 --isolate 0.5 --backend gloo"
-    flags += " --skip a --skip b --retune --quiet -n6"
+    flags += " --skip a --skip b --retune --quiet -n6 --no-triton"
     assert vars(parse(*flags.split(), "job.py")) == {
         "script": "job.py", "script_arguments": [], "flags": flags.split(), "cache": "c.json", "strategy": "merge",
         "budget": 1.5, "tp": 2, "pp": 3, "timeout": 9, "isolate": 0.5, "backend": "gloo", "skip": ["a", "b"],
-        "retune": True, "quiet": True, "ranks": 6,
+        "retune": True, "quiet": True, "ranks": 6, "triton": False,
     }  # fmt: skip
 
 
@@ -52,7 +52,7 @@ def test_a_script_whose_name_looks_like_an_option():
     [
         ("", "no command"),
         ("polish", "unknown command 'polish'"),
-        ("tune", "no script to tune"),
+        ("tune", "no script to run"),
         ("tune gone.py", "gone.py: no such script"),
         ("tune \x1b[2J.py", "\\x1b[2J.py: no such script"),
         ("tune .", "is a folder"),

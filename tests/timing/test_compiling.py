@@ -8,7 +8,7 @@ import pytest
 
 from disttune.timing import compiling
 from disttune.timing.compiling import compiling_in_place, first_launches
-from disttune.timing.cores import cores_for_this_rank
+from disttune.timing.cores import compile_threads
 
 triton = pytest.importorskip("triton")
 
@@ -25,7 +25,7 @@ def kernel(monkeypatch):
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=device))
-    monkeypatch.setattr(compiling, "cores_for_this_rank", lambda: 4)
+    monkeypatch.setattr(compiling, "compile_threads", lambda: 4)
     state = SimpleNamespace(threads={}, meeting=None)
 
     def compile_kernel(source, **_):
@@ -116,9 +116,9 @@ def test_it_stops_when_told_but_not_before_one_result(kernel):
     assert first_launches(range(9), kernel.launch, should_stop=lambda: True) == {0: "binary 0"}
 
 
-@pytest.mark.parametrize(("ranks", "allowed", "share"), [("1", 16, 16), ("8", 16, 2), ("2", 1, 1), ("32", 16, 1)])
+@pytest.mark.parametrize(("ranks", "allowed", "share"), [("1", 16, 16), ("8", 16, 6), ("2", 1, 1), ("64", 16, 1)])
 def test_ranks_share_the_cores(monkeypatch, ranks, allowed, share):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)))
-    assert cores_for_this_rank() == share
+    assert compile_threads() == share

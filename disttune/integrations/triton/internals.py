@@ -1,0 +1,183 @@
+"""All that the takeover knows of Triton's insides. It doesn't import Triton, which may be in mid-import."""
+
+import copy
+import functools
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+Autotuner = Any
+Config = Any
+Method = Callable[..., Any]
+
+
+class Patch:
+    """Routes `Autotuner.run` and `_bench` through handlers, which get the original method as their first argument.
+
+    A subclass's `run` calls the base's, or else has its own loop over `_bench`.
+    """
+
+    def __init__(self, module: ModuleType, run: Method, bench: Method) -> None:
+        self._class = module.Autotuner
+        self._handlers = {"run": run, "_bench": bench}
+        self._wrappers: dict[str, Any] = {}
+        self._is_on = False
+
+    def apply(self) -> None:
+        for name in self._handlers.keys() - self._wrappers.keys():
+            self._wrappers[name] = self._wrap(getattr(self._class, name), self._handlers[name])
+            setattr(self._class, name, self._wrappers[name])
+        self._is_on = True
+
+    def undo(self) -> None:
+        """A wrapper that another library has wrapped since has to stay, and only passes calls on."""
+        self._is_on = False
+        for name, wrapper in list(self._wrappers.items()):
+            if getattr(self._class, name) is wrapper:
+                setattr(self._class, name, self._wrappers.pop(name).__wrapped__)
+
+    def _wrap(self, original: Method, handler: Method) -> Method:
+        @functools.wraps(original)
+        def wrapper(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+            return handler(original, tuner, args, kwargs) if self._is_on else original(tuner, *args, **kwargs)
+
+        return wrapper
+
+
+def signature(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    """Stands for Triton's key, and is cheaper. None if the kernel has nothing to choose from."""
+    if len(tuner.configs) < 2:
+        return None
+    named = dict(zip(tuner.arg_names, args, strict=False), **kwargs) if args else kwargs
+    return *map(named.get, tuner.keys), *[value.dtype for value in named.values() if hasattr(value, "dtype")]
+
+
+class Pick(NamedTuple):
+    config: Config
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: Config) -> "Pick":
+        return cls(config, config.all_kwargs())
+
+    def launch(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        config, options = self
+        if config.pre_hook is not None:
+            config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **options})
+        return tuner.fn.run(*args, **kwargs, **options)
+
+    def serve(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tuner.best_config = self.config
+        return self.launch(tuner, args, kwargs)
+
+    @property
+    def meta_parameters(self) -> dict[str, Any]:
+        return dict(self.config.kwargs)
+
+    def bench_result(self, kwargs: dict[str, Any]) -> list[float]:
+        """What makes a loop over `_bench` choose this pick."""
+        return [0.0 if kwargs["config"] == self.config else float("inf")] * 3
+
+
+class KernelCall:
+    """One launch of an autotuned kernel. `kwargs` has Triton's `grid` and `warmup` too."""
+
+    def __init__(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tuner, self.args, self.kwargs = tuner, args, kwargs
+        named = dict(zip(tuner.arg_names, args, strict=False), **kwargs)
+        self.arguments = {name: value for name, value in named.items() if name in tuner.arg_names}
+        self.keyed = {name: self.arguments[name] for name in tuner.keys if name in self.arguments}
+        self.dtypes = [str(value.dtype) for value in self.arguments.values() if hasattr(value, "dtype")]
+        self.key = (*self.keyed.values(), *self.dtypes)
+
+    @property
+    def is_for_triton(self) -> bool:
+        """It only compiles, or makes a mistake for which Triton has the message."""
+        clashes = any(self.kwargs.keys() & config.kwargs.keys() for config in self.tuner.configs)
+        return clashes or bool(self.kwargs.get("warmup"))
+
+    @property
+    def is_interpreted(self) -> bool:
+        return any(type(layer).__name__ == "InterpretedFunction" for layer in _layers(self.tuner))
+
+    def pruned(self) -> list[Pick]:
+        tuner = copy.copy(self.tuner)  # pruning reads the arguments from it, and other threads may be launching
+        tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
+        return [Pick.of(config) for config in tuner.prune_configs(self.kwargs)]
+
+    def pointers(self) -> dict[str, Any]:
+        """The arguments, with `triton.reinterpret` taken off."""
+        return {name: v.base if type(v).__name__ == "TensorWrapper" else v for name, v in self.arguments.items()}
+
+    def try_out(self, pick: Pick) -> None:
+        """A trial launch, between the tuner's hooks.
+
+        The hooks for `restore_value` are left out: they would hide what was written, and every argument is restored.
+        """
+        tuner, named = self.tuner, self._for_hooks(pick)
+        if pick.config.pre_hook is not None:
+            pick.config.pre_hook(named)
+        if tuner.user_defined_pre_hook:
+            tuner.pre_hook(named)
+        else:
+            tuner.pre_hook(named, reset_only=True)
+        error = None
+        try:
+            tuner.fn.run(*self.args, **self.kwargs, **pick.options)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if tuner.user_defined_post_hook:
+                tuner.post_hook(named, exception=error)
+            del error
+
+    def reset(self, pick: Pick) -> None:
+        """What Triton does between tuning a key and its first real launch."""
+        self.tuner.pre_hook(self._for_hooks(pick), reset_only=True)
+
+    def _for_hooks(self, pick: Pick) -> dict[str, Any]:
+        return {**self.arguments, **self.kwargs, **pick.options}
+
+
+def from_bench(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+    return KernelCall(tuner, args, {name: value for name, value in kwargs.items() if name != "config"})
+
+
+def own_picks(tuner: Autotuner) -> dict[Hashable, Config]:
+    """Triton's picks, by key. Programs and subclasses read them."""
+    picks: dict[Hashable, Config] = tuner.cache
+    return picks
+
+
+def all_picks(tuner: Autotuner) -> list[Pick]:
+    return [Pick.of(config) for config in tuner.configs]
+
+
+def source_function(value: Any) -> FunctionType | None:
+    """The Python function inside a kernel, or inside a function that kernels can call."""
+    if not any(kind.__module__.startswith("triton.") for kind in type(value).__mro__):
+        return None
+    return next(filter(inspect.isfunction, _layers(value)), None)
+
+
+def source_text(value: Any) -> str:
+    """As Triton read it, where it has kept that: the file may have been edited since."""
+    kept = (layer.src for layer in _layers(value) if hasattr(layer, "src"))
+    return next(kept, None) or textwrap.dedent(inspect.getsource(next(filter(inspect.isfunction, _layers(value)))))
+
+
+def plain(value: Any) -> Any:
+    """A `constexpr`'s value, or a Triton dtype's name."""
+    language = sys.modules["triton.language"]
+    value = value.value if isinstance(value, language.constexpr) else value
+    return str(value) if isinstance(value, language.dtype) else value
+
+
+def _layers(value: Any) -> Iterator[Any]:
+    while value is not None:
+        yield value
+        value = getattr(value, "__dict__", {}).get("fn")

@@ -1,0 +1,243 @@
+"""Kernels under `@triton.autotune`, in one process."""
+
+import threading
+
+import pytest
+import torch
+import triton
+from triton.runtime.autotuner import Autotuner
+
+from disttune import AutoTuner, autotune
+from disttune.integrations.triton import install, uninstall
+from disttune.tuner import guard
+from tests.integrations.triton_takeover import kernels
+from tests.integrations.triton_takeover.kernels import (
+    DEVICE,
+    FAST,
+    SIZE,
+    SLOW,
+    added,
+    blocks,
+    config,
+    grid,
+    ramp,
+    tuned,
+)
+from tests.tuner.scripted import entries, evidence, restart, stats, stored, warnings_in
+
+pytestmark = [pytest.mark.usefixtures("taken_over"), *([pytest.mark.gpu] if DEVICE == "cuda" else [])]
+
+ADD, SCALE, SUMS = (f"triton::{kernels.__name__}.{name}" for name in ("add", "scale", "partial_sums"))
+
+
+def block_of(kernel):
+    return kernel.best_config.kwargs["BLOCK"]
+
+
+def test_a_kernel_is_tuned_verified_stored_and_served_and_applied_once(path):
+    kernel = tuned(kernels.add)
+    with autotune(cache_path=path):
+        assert added(kernel) and added(kernel)
+    assert kernel.best_config is kernel.configs[1] and list(kernel.cache.values()) == [kernel.best_config]
+    assert evidence(ADD)["verified"] and stats(ADD).tuned == 1
+    assert [entry["tactic"] for entry in stored(path)] == [{"dict": {"BLOCK": 128, "num_warps": 4, "num_stages": 3}}]
+    restart()
+    kernel = tuned(kernels.add, blocks(best=256))
+    with autotune(False, path, strict=True):
+        assert added(kernel) and added(kernel)
+    assert (block_of(kernel), stats(ADD).hits, stats(ADD).samples) == (128, 2, 0)
+
+
+def test_entries_have_tritons_key_and_no_shapes():
+    kernel = tuned(kernels.add)
+    with autotune():
+        assert added(kernel) and added(kernel, 100) and added(kernel, dtype=torch.float16)
+        kernel[grid](ramp(999), ramp(999), n=100)
+    keys = ["n=256 float32*2", "n=100 float32*2", "n=256 float16*2"]
+    assert [entry.key.options for entry in entries(ADD)] == [f"key={key!r}" for key in keys]
+    ours = list(kernel.cache)
+    uninstall()
+    theirs = tuned(kernels.add, restore_value=["Y"])
+    assert added(theirs) and added(theirs, 100) and added(theirs, dtype=torch.float16) and list(theirs.cache) == ours
+
+
+def test_a_miss_goes_to_tritons_tuner_and_is_counted_and_can_be_tuned_later(caplog):
+    kernel = tuned(kernels.add, restore_value=["Y"])
+    assert added(kernel) and added(kernel)
+    assert (block_of(kernel), len(kernel.configs_timings)) == (64, 3)
+    assert stats(ADD).miss_shapes == {((SIZE,), (SIZE,)): 2} and len(warnings_in(caplog)) == 1
+    with pytest.raises(RuntimeError, match="no tuned tactic"), autotune(False, strict=True):
+        added(kernel)
+    with autotune():
+        assert added(kernel) and block_of(kernel) == 128
+    AutoTuner.get().clear_cache()
+    assert added(kernel) and block_of(kernel) == 64
+
+
+def test_a_spent_budget_takes_the_first_configuration_and_a_skipped_kernel_goes_to_triton():
+    kernel = tuned(kernels.add, restore_value=["Y"])
+    with autotune(budget_s=0):
+        assert added(kernel) and block_of(kernel) == 64 and not hasattr(kernel, "configs_timings")
+    with autotune(skip_ops=[ADD]):
+        assert added(kernel) and len(kernel.configs_timings) == 3
+
+
+def test_it_can_be_undone_even_under_another_librarys_wrapper(monkeypatch):
+    kernel, ours = tuned(kernels.add, restore_value=["Y"]), Autotuner.run
+    with autotune():
+        assert added(kernel) and block_of(kernel) == 128
+        with monkeypatch.context() as library:
+            library.setattr(Autotuner, "run", lambda *args, **kwargs: ours(*args, **kwargs))
+            uninstall()
+            assert added(kernel) and block_of(kernel) == 64
+            install()
+            assert added(kernel) and block_of(kernel) == 128
+    uninstall()
+    assert Autotuner.run is ours.__wrapped__
+
+
+def test_pruning_is_honoured():
+    def in_bounds(configs, named, **kwargs):
+        return [c for c in configs if c.kwargs["BLOCK"] <= len(named["X"]) and c.kwargs["BLOCK"] != 128]
+
+    prune = {"early_config_prune": in_bounds, "perf_model": lambda BLOCK, **_: -BLOCK, "top_k": 2}
+    kernel = tuned(kernels.add, blocks(256, (16, 32, 64, 128, 256)), prune_configs_by=prune)
+    with autotune():
+        kernel[grid](ramp(), ramp(), 8)
+    assert sorted(finalist["tactic"]["dict"]["BLOCK"] for finalist in evidence(ADD)["finalists"]) == [64, 256]
+
+
+def test_a_loaded_pick_that_is_pruned_for_these_arguments_is_not_launched(path):
+    def launch(size):
+        prune = {"early_config_prune": lambda configs, named, **_: configs[: len(named["X"]) // 64]}
+        kernel = tuned(kernels.add, prune_configs_by=prune)
+        kernel[grid](ramp(size), ramp(size), 8)
+        return block_of(kernel)
+
+    with autotune(cache_path=path):
+        assert launch(256) == 128
+    restart()
+    with autotune(False, path):
+        assert launch(64) == 64 and stats(ADD).misses == 1
+
+
+@pytest.mark.parametrize("options", [{"reset_to_zero": ["Y"]}, {"restore_value": ["Y"]}, {}], ids=str)
+def test_results_are_those_under_tritons_tuner_with_a_cold_and_a_warm_cache(path, options):
+    for tunes in (True, False):
+        restart()
+        kernel, x, y = tuned(kernels.add, **options), ramp(), ramp()
+        with autotune(tunes, path):
+            kernel[grid](x, y, SIZE)
+            kernel[grid](x, y, SIZE)
+        assert torch.equal(y, x * (2 if "reset_to_zero" in options else 3)) and evidence(ADD)["verified"]
+
+
+def test_the_hooks_run_around_every_trial():
+    calls = []
+
+    def pre_hook(named, reset_only=False):
+        calls.append("reset" if reset_only else "pre")
+        assert named.keys() >= {"X", "Y", "n", "BLOCK", "num_warps"}
+
+    def post_hook(named, exception):
+        calls.append("post" if exception is None else "failed")
+
+    kernel = tuned(kernels.add, blocks(sizes=(3, 64, 128)), pre_hook=pre_hook, post_hook=post_hook)
+    with autotune():
+        assert added(kernel) and added(kernel)
+    *trials, last = calls
+    assert set(trials[::2]) == {"pre"} and set(trials[1::2]) == {"post", "failed"} and last == "reset"
+    # The first configuration doesn't compile, so the second is the reference.
+    assert [failure["tactic"]["dict"]["BLOCK"] for failure in evidence(ADD)["failures"]] == [3]
+    assert evidence(ADD)["verified"]
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_heuristics_work_on_either_side(outside):
+    heuristics = triton.heuristics({"FACTOR": lambda named: named["n"] // 64})
+    kernel = heuristics(tuned(kernels.scale)) if outside else tuned(heuristics(kernels.scale))
+    x, y = ramp(), ramp()
+    with autotune():
+        kernel[grid](X=x, Y=y, n=SIZE)
+    assert torch.equal(y, 4 * x) and block_of(kernel.fn if outside else kernel) == 128 and evidence(SCALE)["verified"]
+
+
+def test_a_right_configuration_that_writes_other_bytes_wins_unverified(caplog):
+    kernel, x, sums = tuned(kernels.partial_sums), ramp(), torch.zeros(4, device=DEVICE)
+    with autotune():
+        kernel[grid](x, sums, SIZE)
+    assert sums.tolist() == [x[:128].sum(), x[128:].sum(), 0, 0]
+    assert not evidence(SUMS)["verified"] and not evidence(SUMS)["failures"] and stats(SUMS).unverified == 1
+    assert ["unverified" in warning and "'*Sums'" in warning for warning in warnings_in(caplog)] == [True]
+
+
+def test_a_mismatch_rejects_a_configuration_with_the_references_kwargs():
+    miscompiled = triton.heuristics({"FACTOR": lambda named: 3 if named["num_warps"] == 8 else 2})(kernels.scale)
+    kernel = tuned(miscompiled, [config(2 * SLOW, 2, BLOCK=64), config(SLOW, 4, BLOCK=64), config(FAST, 8, BLOCK=64)])
+    x, y = ramp(), ramp()
+    with autotune():
+        kernel[grid](x, y, SIZE)
+    assert kernel.best_config.num_warps == 4 and torch.equal(y, 2 * x) and evidence(SCALE)["verified"]
+    assert [failure["kind"] for failure in evidence(SCALE)["failures"]] == ["VerificationError"]
+
+
+def test_no_trial_finds_a_lock_taken():
+    state, seen, locks = torch.zeros(2, dtype=torch.int32, device=DEVICE), ramp(1), set()
+    kernel = tuned(kernels.take_ticket, post_hook=lambda named, exception: locks.add(named["State"][0].item()))
+    with autotune():
+        kernel[grid](state, seen, SIZE)
+    assert locks == {0} and state.tolist() == [0, 1]
+
+
+def test_an_output_of_any_size_is_restored_also_behind_reinterpret(monkeypatch):
+    monkeypatch.setattr(guard, "SNAPSHOT_LIMIT_BYTES", 0)
+    x, y = ramp(), ramp()
+    with autotune():
+        tuned(kernels.add)[grid](x, triton.reinterpret(y.view(torch.int32), triton.language.float32), SIZE)
+    assert torch.equal(y, 2 * x) and stats(ADD).tuned == 1
+
+
+class Wrapping(Autotuner):
+    def run(self, *args, **kwargs):
+        return super().run(*args, **kwargs)
+
+
+class Rewritten(Autotuner):
+    def run(self, *args, **kwargs):
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.best_config = min(self.configs, key=lambda config: self._bench(*args, config=config, **kwargs))
+        return self.fn.run(*args, **kwargs, **self.best_config.all_kwargs())
+
+
+@pytest.mark.parametrize("kind", [Wrapping, Rewritten])
+def test_a_subclass_is_taken_over(kind):
+    kernel = kind(kernels.add, kernels.add.arg_names, blocks(), ["n"], None, None)
+    with autotune():
+        assert added(kernel)
+    assert added(kernel) and (block_of(kernel), stats(ADD).tuned, stats(ADD).misses) == (128, 1, 0)
+
+
+def test_two_tuners_of_one_kernel_keep_their_own_entries():
+    small, large = tuned(kernels.add, blocks(32, (16, 32))), tuned(kernels.add)
+    with autotune():
+        assert added(small) and added(large)
+    assert added(small) and added(large) and (block_of(small), block_of(large)) == (32, 128)
+
+
+def test_a_backward_kernel_is_tuned_on_another_thread():
+    kernel, x, results = tuned(kernels.add), ramp().requires_grad_(), []
+    x.register_hook(lambda grad: results.append((added(kernel), threading.current_thread())))
+    # On CUDA, autograd has a thread of its own as well.
+    thread = threading.Thread(target=(x * 2).sum().backward)
+    with autotune():
+        thread.start()
+        thread.join(60)
+    assert results[0][0] and results[0][1] is not threading.main_thread() and block_of(kernel) == 128
+
+
+def test_mistakes_get_tritons_own_errors():
+    with autotune():
+        with pytest.raises(ValueError, match="Conflicting meta-parameters"):
+            tuned(kernels.add)[grid](ramp(), ramp(), SIZE, BLOCK=64)
+        with pytest.raises(Exception, match="power of 2"):
+            added(tuned(kernels.add, blocks(sizes=(3, 5))))

@@ -1,0 +1,84 @@
+"""Scripts that have never heard of disttune, under its commands."""
+
+import sys
+
+import pytest
+
+from tests.cli.commands import CACHE, saved_ops, take_reports
+from tests.integrations.triton_takeover.kernels import DEVICE
+from tests.launch import jobs
+
+pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
+
+SCRIPT = """
+import json, os, sys, time
+assert "triton" not in sys.modules, "the script may set Triton's variables first"
+import torch, triton, triton.language as tl
+
+STEP = tl.constexpr(1)
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
+launched = set()
+
+def config(size):
+    def hook(arguments):
+        launched.add(size)
+        if size != 64:
+            time.sleep(0.03) if DEVICE == "cpu" else torch.cuda._sleep(2_000_000)
+    return triton.Config({"BLOCK": size}, pre_hook=hook)
+
+def first_wins(call, quantiles):
+    return [1.0, 1.0, 1.0]
+
+tuned = triton.autotune([config(16 << n) for n in range(8)], key=["n"], do_bench=first_wins)
+
+@triton.jit
+def bump(x):
+    return x + STEP
+
+@tuned
+@triton.jit
+def raised(X, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(X + at, bump(tl.load(X + at, mask=at < n)), mask=at < n)
+
+@tuned
+@triton.jit
+def doubled(X, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(X + at, 2 * tl.load(X + at, mask=at < n), mask=at < n)
+
+x = torch.ones(16, device=DEVICE)
+for kernel in (raised, doubled):
+    kernel[(1,)](x, 16)
+picks = [kernel.best_config.kwargs["BLOCK"] for kernel in (raised, doubled)]
+with open(f"rank{os.environ['RANK']}.report", "w") as file:
+    json.dump([x[0].item(), picks, sorted(launched)], file)
+"""
+MAIN = "import sys; from disttune.cli import main; sys.exit(main())"
+
+
+def disttune(folder, *arguments, script=SCRIPT, status=0):
+    """The output, and each rank's result, picks and launched blocks."""
+    (folder / "job.py").write_text(script)
+    devices = {"CUDA_VISIBLE_DEVICES": "0"} if DEVICE == "cuda" else {}
+    output = jobs.run([sys.executable, "-c", MAIN, *arguments, "job.py"], folder, status=status, **devices)
+    return output, take_reports(folder)
+
+
+def test_a_script_is_tuned_by_two_ranks_and_an_edit_retunes_only_the_edited_kernel(tmp_path):
+    output, (first, second) = disttune(tmp_path, "tune", "-n", "2")
+    assert first[:2] == second[:2] == [4, [64, 64]] and "Tuned 2 buckets on 2 ranks" in output
+    # Dealt: no rank has compiled them all.
+    assert len({*first[2], *second[2]}) == 8 > max(len(first[2]), len(second[2]))
+    assert saved_ops(tmp_path / CACHE) == ["triton::job.doubled", "triton::job.raised"]
+
+    moved = f"# An edit above the kernels.\n{SCRIPT}"
+    assert disttune(tmp_path, "run", "--strict", script=moved) == ("", [[4, [64, 64], [64]]])
+
+    output, (only,) = disttune(tmp_path, "tune", script=SCRIPT.replace("constexpr(1)", "constexpr(2)"))
+    assert only[:2] == [6, [64, 64]] and "Tuned 1 bucket on 1 rank" in output and "reused 1" in output
+
+
+def test_no_triton_leaves_the_kernels_alone(tmp_path):
+    output, reports = disttune(tmp_path, "tune", "--no-triton")
+    assert "nothing to tune" in output and reports == [[4, [16, 16], [16]]]
