@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from disttune import ops as ops
     from disttune.comm import Communicator, DistributedError, Mapping, MPIDist, TorchDist
+    from disttune.integrations.decorator import tunable
     from disttune.search import Measurement, TuningResult, race
     from disttune.spec import (
         ConstraintSpec,
@@ -53,10 +54,11 @@ __all__ = [
     "last_positive_power_of_2",
     "next_positive_power_of_2",
     "race",
+    "tunable",
 ]
 
 # Searched in this order, so that a name that doesn't need torch never imports it.
-_PACKAGES = ("search", "comm", "spec", "timing", "tuner")
+_PACKAGES = ("search", "comm", "spec", "timing", "tuner", "integrations.decorator")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,15 @@
 """`linear`: decides which calls a tactic can take, and keeps autocast and autograd working around it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
+from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
@@ -17,6 +20,7 @@ _DTYPES = {
     "cpu": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "cuda": (torch.float32, torch.bfloat16, torch.float16),
 }
+_PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -24,9 +28,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     It tunes inside `autotune()`. A miss, and any call that the tactics don't cover, goes to torch unchanged.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return call_in_graph(_REFERENCE, (x, weight, bias), {})
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
+    if is_tracing():
+        return _unflattened(trace(_IN_GRAPH, operands), x)
 
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     # Trial runs must not grow the caller's graph.
@@ -36,12 +44,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
     y = _Differentiable.apply(*operands, tactic) if needs_grad else RUNNER.forward(operands, tactic=tactic)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    return _unflattened(y, x)
+
+
+def _unflattened(y: Tensor, x: Tensor) -> Tensor:
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
 def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | None:
     """The runner's inputs, with `x` flattened to rows; None leaves the call, and any error in it, to torch."""
-    if _is_being_transformed() or not _is_dense(x) or not _is_dense(weight):
+    if is_transformed() or not _is_dense(x) or not _is_dense(weight):
         return None
     device, dtype = weight.device, weight.dtype
     if x.device != device or dtype not in _DTYPES.get(device.type, ()):
@@ -66,24 +78,14 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
     return [x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), weight, bias]
 
 
-def _is_being_transformed() -> bool:
-    """Tracers, `torch.func` and forward-mode AD know torch's op, and can't see into a tactic."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
 def _is_dense(t: Tensor) -> bool:
     """Whether `t` has elements, and its memory holds them as they are. Subclasses bring their own `linear`."""
     return (
-        type(t) in (Tensor, torch.nn.Parameter)
+        type(t) in _PLAIN
         and t.layout == torch.strided
         and not t.is_nested
         and not t.is_neg()
-        and t.numel() > 0
+        and (type(count := t.numel()) is not int or count > 0)  # a symbolic size is checked when the graph runs
     )
 
 
@@ -111,3 +113,21 @@ class _Differentiable(torch.autograd.Function):
             grad.sum(0) if for_bias else None,
             None,
         )
+
+
+class _InGraph(Op):
+    """`linear` as a node of a compiled graph. Its shapes and gradients are those of torch's own call."""
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        return linear(*args)
+
+    def run(self, values: Sequence[Any], tactic: Any) -> Tensor:
+        with torch.no_grad():
+            return linear(*values)
+
+    def run_default(self, values: Sequence[Any]) -> Tensor:
+        return F.linear(*values)
+
+
+_IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), ("x", "weight", "bias"), positional=3)
+_REFERENCE = _IN_GRAPH.reference

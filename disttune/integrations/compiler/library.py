@@ -1,0 +1,104 @@
+"""The torch ops that stand for all tuned ops in a graph.
+
+Their schemas are fixed, and the rest is in their arguments: which op, and its plan. So redefining an op registers
+nothing, and whatever could make compiled code stale is in the key of Inductor's cache. A pick never is in a graph.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttune.integrations.compiler.gradients import needs_grad, with_gradients
+from disttune.integrations.compiler.modes import autocast_as, autocast_state, below_autograd, is_inside_compiler
+from disttune.integrations.compiler.op import Op, find_op
+from disttune.integrations.compiler.outputs import fake_outputs, fitted_outputs, new_tensors
+from disttune.integrations.compiler.plan import Operands, Output, Plan, read_plan, take_apart, write_plan
+from disttune.integrations.compiler.trees import tensors_of
+
+MAX_OUTPUTS_BESIDE_WRITES = 8  # torch can't functionalize an op that writes and returns a list
+
+_LIBRARY = torch.library.Library("disttune", "FRAGMENT")
+_UNCAPTURED = "_uncaptured"
+
+_Kernel = Callable[[str, str, Operands], Sequence[Tensor]]
+
+
+def emit(op: Op, plan: Plan, operands: Operands, *, capturable: bool) -> Any:
+    """Call the torch op that fits `plan`, and give its outputs the form of the op's own result."""
+    count = sum(type(item) is Output for item in plan.returned)
+    if not operands.written and not count:
+        raise TypeError(f"{op.name!r} returns no tensor, and would be compiled away: list what it writes in mutates")
+    if operands.written and count > MAX_OUTPUTS_BESIDE_WRITES:
+        raise TypeError(f"{op.name!r} writes arguments, so it can return at most {MAX_OUTPUTS_BESIDE_WRITES} tensors")
+    name = f"write_{count}" if operands.written else "call" if count == 1 else "call_many"
+    outputs = _dispatch(name if capturable else name + _UNCAPTURED, op.reference, write_plan(plan), operands)
+    return plan.result_from(outputs, operands.written)
+
+
+def _dispatch(name: str, reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
+    outputs = getattr(torch.ops.disttune, name).default(reference, text, *operands)
+    return (outputs,) if isinstance(outputs, Tensor) else outputs or ()
+
+
+def _real(reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
+    op, plan = find_op(reference), read_plan(text)
+    values = plan.fill(operands)
+    if plan.autocast == autocast_state():
+        return fitted_outputs(op, plan, _run(op, values, plan.tactic), operands)
+    with autocast_as(plan.autocast):
+        return fitted_outputs(op, plan, _run(op, values, plan.tactic), operands)
+
+
+def _run(op: Op, values: Sequence[Any], tactic: Any) -> Any:
+    return op.run_default(values) if is_inside_compiler() else op.run(values, tactic)
+
+
+def _fake(reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
+    return fake_outputs(find_op(reference), read_plan(text), operands)
+
+
+def _autograd(name: str, reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
+    if not needs_grad(operands):
+        with below_autograd():
+            return _dispatch(name, reference, text, operands)
+    op, plan = find_op(reference), read_plan(text)
+
+    def run(values: Sequence[Any]) -> Any:
+        read, written, _ = take_apart(op, values)[1]
+        with below_autograd():
+            return plan.result_from(_dispatch(name, reference, text, Operands(read, written, operands.sizes)), written)
+
+    with autocast_as(plan.autocast):
+        result = with_gradients(op, plan.fill(operands), run)
+    return [tensor for tensor, _ in new_tensors(op, plan, tensors_of(result))]
+
+
+def _define(name: str, written: str, returns: str, pack: Callable[[Sequence[Tensor]], Any], *tags: torch.Tag) -> None:
+    def adapted(kernel: _Kernel) -> Callable[..., Any]:
+        return lambda reference, text, *operands: pack(kernel(reference, text, Operands(*operands)))
+
+    # Strides are part of the key, so Inductor must pass the ones that eager mode would.
+    all_tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *tags
+    schema = f"{name}(str op, str plan, Tensor[] read, {written} written, SymInt[] sizes) -> {returns}"
+    _LIBRARY.define(schema, tags=all_tags)
+    _LIBRARY.impl(name, adapted(_real), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, adapted(functools.partial(_autograd, name)), "Autograd")
+    torch.library.register_fake(f"disttune::{name}", adapted(_fake), lib=_LIBRARY)
+
+
+def _as_returned(outputs: Sequence[Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+
+def _define_all(suffix: str, *tags: torch.Tag) -> None:
+    _define(f"call{suffix}", "Tensor[]", "Tensor", _as_returned, *tags)
+    _define(f"call_many{suffix}", "Tensor[]", "Tensor[]", list, *tags)
+    for count in range(MAX_OUTPUTS_BESIDE_WRITES + 1):
+        _define(f"write_{count}{suffix}", "Tensor(a!)[]", f"({', '.join(['Tensor'] * count)})", _as_returned, *tags)
+
+
+_define_all("")
+_define_all(_UNCAPTURED, torch.Tag.cudagraph_unsafe)

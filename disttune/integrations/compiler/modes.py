@@ -1,0 +1,81 @@
+"""The state of torch around a call. The private names that this package needs of torch's core are read here."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.autograd import forward_ad
+
+Autocast = tuple[tuple[str, str], ...]  # the device types where it is on, with their dtypes
+
+_FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+def fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(_FAKE)
+
+
+def is_tracing() -> bool:
+    """Whether this thread's tensors are fake. `torch.compiler.is_compiling` would speak for other threads too."""
+    return torch._C._len_torch_dispatch_stack() > 0 and fake_mode() is not None
+
+
+def is_transformed() -> bool:
+    """`torch.func`, forward-mode AD and the tracers of real tensors need torch's own ops."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or (torch._C._get_dispatch_mode(_PROXY) is not None and fake_mode() is None)
+    )
+
+
+def is_inside_compiler() -> bool:
+    """A compiler runs an op on real tensors when it folds constants."""
+    return TracingContext.try_get() is not None
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextlib.contextmanager
+def constants_allowed() -> Iterator[None]:
+    """While tracing, lets a tactic read a real tensor that isn't an argument, such as a global table."""
+    mode = fake_mode()
+    if mode is None:
+        yield
+        return
+    before, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        yield
+    finally:
+        mode.allow_non_fake_inputs = before
+
+
+def without_guards() -> contextlib.AbstractContextManager[Any]:
+    """What is decided from sizes in here doesn't tie the compiled code to them."""
+    shapes = getattr(fake_mode(), "shape_env", None)
+    return contextlib.nullcontext() if shapes is None else shapes.suppress_guards()
+
+
+def autocast_state() -> Autocast:
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return tuple((device, str(torch.get_autocast_dtype(device)).removeprefix("torch.")) for device in enabled)
+
+
+@contextlib.contextmanager
+def autocast_as(state: Autocast) -> Iterator[None]:
+    """Compiled graphs and backward passes run outside the caller's autocast region."""
+    wanted, present = dict(state), dict(autocast_state())
+    with contextlib.ExitStack() as stack:
+        for device in _AUTOCAST_DEVICES:
+            if (name := wanted.get(device)) != present.get(device):
+                dtype = None if name is None else getattr(torch, name)
+                stack.enter_context(torch.autocast(device, dtype, enabled=name is not None, cache_enabled=False))
+        yield

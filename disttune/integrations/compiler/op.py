@@ -1,0 +1,84 @@
+"""What a compiled graph needs of a tuned op, and how it finds the op again."""
+
+import enum
+import itertools
+import re
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class _Choice(enum.Enum):
+    LOOK_UP = enum.auto()
+
+
+LOOK_UP = _Choice.LOOK_UP  # in place of a forced tactic, which may be None
+
+
+class Formula(NamedTuple):
+    """The arguments of `register_autograd`."""
+
+    backward: Callable[..., Any]
+    setup_context: Callable[..., Any] | None
+
+
+class Op(ABC):
+    """A call's `values` hold one item for each parameter."""
+
+    mutates: Sequence[int] = ()
+    scratch: Sequence[int] = ()
+    formula: Formula | None = None
+
+    def __init__(self, name: str, version: str, parameter_names: Sequence[str], positional: int) -> None:
+        self.name, self.version = name, version
+        self.parameter_names, self.positional = tuple(parameter_names), positional
+        self.reference = _register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _by_reference.setdefault(self.reference, self)
+
+    @abstractmethod
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The caller's call, eager or traced."""
+
+    @abstractmethod
+    def run(self, values: Sequence[Any], tactic: Any) -> Any:
+        """Run `tactic`, or the pick for `LOOK_UP`, on real tensors and with no regard for gradients."""
+
+    @abstractmethod
+    def run_default(self, values: Sequence[Any]) -> Any:
+        """Run the default tactic, with no lookup. The tensors may be fake."""
+
+    def run_fake(self, values: Sequence[Any]) -> Any:
+        return self.run_default(values)
+
+
+_counters: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)
+_by_reference: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
+_latest: dict[str, Op] = {}
+
+
+def _register(op: Op) -> str:
+    """Several definitions of a name can be in use at once, so a graph names one of them."""
+    # Inductor pastes the reference into C++ unescaped.
+    name = re.sub(r"[^\w.:-]", lambda match: f"%{ord(match[0]):x}", op.name, flags=re.ASCII)
+    source = f"{name} {op.version}"
+    reference = f"{source} {next(_counters[source])}"
+    _by_reference[reference] = _latest[name] = op
+    return reference
+
+
+def find_op(reference: str) -> Op:
+    """That very definition. A graph from another process may have to make do with the latest of its name."""
+    name = reference.partition(" ")[0]
+    op = _by_reference.get(reference) or _latest.get(name)
+    if op is None:
+        raise LookupError(f"the graph calls the tunable op {name!r}: import the module that defines it first")
+    return op
+
+
+def op_names() -> set[str]:
+    return {op.name for op in list(_latest.values())}

@@ -1,0 +1,127 @@
+"""All that a traced call holds apart from its tensors and symbolic sizes, as text that any graph format can carry."""
+
+import base64
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from disttune.cache import decode_tactic, encode_tactic
+from disttune.integrations.compiler.modes import Autocast
+from disttune.integrations.compiler.op import LOOK_UP, Op
+from disttune.integrations.compiler.trees import map_leaves
+
+
+class Operands(NamedTuple):
+    """What the graph passes."""
+
+    read: Sequence[Tensor]
+    written: Sequence[Tensor]
+    sizes: Sequence[Any]
+
+
+READ, WRITTEN, SIZE = range(3)  # positions in Operands
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for one of the operands."""
+
+    group: int
+    index: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """Stands for a new tensor, and has what the compiled code assumes of it."""
+
+    dtype: str
+    shape: tuple[int | str, ...]  # a symbolic size is there as text, so that Inductor's cache key has it
+    order: tuple[int, ...]  # of the dimensions in memory, outermost first
+
+
+@dataclass(frozen=True)
+class TorchValue:
+    """Stands for a device, or for a constant of the torch module such as a dtype."""
+
+    name: str
+    is_device: bool = False
+
+
+class Plan(NamedTuple):
+    arguments: list[Any]
+    tactic: Any
+    autocast: Autocast
+    result: Any = None  # a tree of Output, None, and Slot for a written argument that is returned
+    returned: tuple[Output | Slot, ...] = ()  # the same, flat and without None
+
+    def fill(self, operands: Operands) -> list[Any]:
+        def value_of(leaf: Any) -> Any:
+            return operands[leaf.group][leaf.index] if type(leaf) is Slot else leaf
+
+        return [
+            operands[item.group][item.index] if type(item) is Slot else map_leaves(value_of, item)
+            for item in self.arguments
+        ]
+
+    def result_from(self, outputs: Sequence[Tensor], written: Sequence[Tensor]) -> Any:
+        remaining = iter(outputs)
+        return map_leaves(lambda at: at and (written[at.index] if type(at) is Slot else next(remaining)), self.result)
+
+
+def take_apart(op: Op, values: Sequence[Any]) -> tuple[list[Any], Operands]:
+    """The arguments of a plan, and its operands."""
+    groups: tuple[list[Any], ...] = [], [], []
+
+    def slot_for(group: int, leaf: Any) -> Any:
+        if isinstance(leaf, torch.SymFloat | torch.SymBool):  # the code is then compiled for this value
+            return float(leaf) if isinstance(leaf, torch.SymFloat) else bool(leaf)
+        if not isinstance(leaf, Tensor | torch.SymInt):
+            return leaf
+        group = group if isinstance(leaf, Tensor) else SIZE
+        groups[group].append(leaf)
+        return Slot(group, len(groups[group]) - 1)
+
+    arguments = []
+    for index, value in enumerate(values):
+        group = WRITTEN if index in op.mutates or index in op.scratch else READ
+        arguments.append(map_leaves(functools.partial(slot_for, group), value))
+        try:
+            encode_tactic(map_leaves(_portable, arguments[-1]))
+        except TypeError:
+            raise TypeError(
+                f"a compiled graph can't pass {op.parameter_names[index]!r}, a {type(value).__name__}, to {op.name!r}: "
+                f"use tensors, numbers, strings, None, dtypes, devices, enums, and lists, tuples or dicts of those"
+            ) from None
+    return arguments, Operands(*groups)
+
+
+def write_plan(plan: Plan) -> str:
+    forced = () if plan.tactic is LOOK_UP else (plan.tactic,)
+    # torch's own result types have no name to be found by.
+    result = tuple(plan.result) if hasattr(plan.result, "n_fields") else plan.result
+    parts = map_leaves(_portable, plan.arguments), forced, plan.autocast, result, plan.returned
+    # Base 64, because Inductor pastes a string into C++ unescaped.
+    return base64.b64encode(json.dumps(list(map(encode_tactic, parts)), separators=(",", ":")).encode()).decode()
+
+
+@functools.lru_cache(maxsize=4096)
+def read_plan(text: str) -> Plan:
+    arguments, forced, *rest = map(decode_tactic, json.loads(base64.b64decode(text)))
+    return Plan(map_leaves(_native, arguments), forced[0] if forced else LOOK_UP, *rest)
+
+
+def _portable(leaf: Any) -> Any:
+    if isinstance(leaf, torch.dtype | torch.layout | torch.memory_format | torch.device):
+        return TorchValue(str(leaf).removeprefix("torch."), isinstance(leaf, torch.device))
+    return leaf
+
+
+def _native(leaf: Any) -> Any:
+    if type(leaf) is TorchValue:
+        return torch.device(leaf.name) if leaf.is_device else getattr(torch, leaf.name)
+    return leaf

@@ -1,0 +1,122 @@
+"""What the tuner sees of a tunable function."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from disttune.cache import encode_tactic, tactic_text
+from disttune.integrations.decorator.parameters import Parameters
+from disttune.spec import FALLBACK, TunableRunner
+from disttune.spec.signature import is_keyed
+
+# The tuner keys and resizes only tensors that are inputs themselves. So a list leaves its first item in its place, and
+# the others follow the last argument. For each such list: its index, its length, and whether it is a tuple.
+Lists = tuple[tuple[int, int, bool], ...]
+
+# The user's own -1, where that isn't the default.
+_MINUS_ONE = {"tactic": FALLBACK}
+_MAX_LISTINGS = 4096
+
+
+class Tactics(TunableRunner):
+    """The first tactic is listed as the fallback, so it is the reference, and stays unless it is clearly beaten."""
+
+    def __init__(self, function: Callable[..., Any], parameters: Parameters, tactics: Any, version: str) -> None:
+        self._function, self._parameters, self.version = function, parameters, version
+        is_function = callable(tactics) and not isinstance(tactics, enum.EnumType)
+        self._lister = parameters.caller_of(tactics, "tactics") if is_function else None
+        self.fixed = None if is_function else _checked(tactics, "tactics must be")
+        for tactic in self.fixed or ():
+            encode_tactic(tactic)  # refuses what can't be stored
+        self._listings: dict[Any, list[Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_listings": {}}
+
+    def unique_id(self) -> Any:
+        return () if self.fixed is None else {"default": self.fixed[0]}
+
+    def listed_for(self, values: Sequence[Any]) -> list[Any]:
+        if self._lister is None:
+            assert self.fixed is not None
+            return self.fixed
+        return _checked(self._lister(values), f"the tactics function of {self._function.__name__} must return")
+
+    def get_valid_tactics(self, inputs: list[Any], profile: Any, lists: Lists = (), **kwargs: Any) -> list[Any]:
+        default, *others = self.listed_for(_gathered(inputs, lists))
+        first = _text(default)
+        return [FALLBACK, *(_MINUS_ONE if is_fallback(t) else t for t in others if _text(t) != first)]
+
+    def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, lists: Lists = (), **kwargs: Any) -> Any:
+        values = _gathered(inputs, lists)
+        return self.launch(
+            values, self.remembered_for(inputs, values)[0] if is_fallback(tactic) else own_tactic(tactic)
+        )
+
+    def launch(self, values: Sequence[Any], tactic: Any) -> Any:
+        return self._parameters.apply(self._function, values, tactic=tactic)
+
+    def remembered_for(self, inputs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        """`listed_for`, once for each kind of call, so that neither serving nor the default's samples pay for it."""
+        if self.fixed is not None:
+            return self.fixed
+        try:
+            signature = tuple(map(_mark, inputs)), *(len(v) for v in values if isinstance(v, list | tuple))
+            listed = self._listings.get(signature)
+        except (TypeError, RuntimeError):  # an argument that can't be compared
+            return self.listed_for(values)
+        if listed is None:
+            if len(self._listings) >= _MAX_LISTINGS:
+                self._listings.clear()
+            listed = self._listings[signature] = self.listed_for(values)
+        return listed
+
+
+def own_tactic(pick: Any) -> Any:
+    """What the user calls a pick that isn't the fallback."""
+    return FALLBACK if pick == _MINUS_ONE else pick
+
+
+def spread(values: Sequence[Any], lists: Lists) -> list[Any]:
+    inputs = list(values)
+    for index, *_ in lists:
+        inputs[index], *rest = values[index]
+        inputs += rest
+    return inputs
+
+
+def _gathered(inputs: list[Any], lists: Lists) -> list[Any]:
+    end = len(inputs) - sum(length - 1 for _, length, _ in lists)
+    values = inputs[:end]
+    for index, length, is_tuple in lists:
+        start, end = end, end + length - 1
+        items = [inputs[index], *inputs[start:end]]
+        values[index] = tuple(items) if is_tuple else items
+    return values
+
+
+def is_fallback(tactic: Any) -> bool:
+    return type(tactic) is int and tactic == FALLBACK
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    if not (isinstance(value, float) or is_keyed(value)):
+        raise TypeError("it may have changed since the last call")
+    return type(value), value
+
+
+def _text(tactic: Any) -> str:
+    return tactic_text(encode_tactic(tactic))
+
+
+def _checked(tactics: Any, rule: str) -> list[Any]:
+    # A set has no first item, and a string is one tactic that lacks its brackets.
+    if isinstance(tactics, str | bytes | set | frozenset) or not hasattr(tactics, "__iter__"):
+        raise TypeError(f"{rule} a list whose first item is the default, not {tactics!r}")
+    if not (listed := list(tactics)):
+        raise ValueError(f"{rule} a list with at least one tactic, the default")
+    return listed
