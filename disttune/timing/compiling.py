@@ -5,16 +5,19 @@ there, and repeated once a thread has compiled the kernel. This is the only use 
 """
 
 import contextlib
+import hashlib
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from disttune.timing.cores import compile_threads
 from disttune.timing.messages import warn_once
+from disttune.timing.turns import Turn
 
 Item = TypeVar("Item", bound=Hashable)
 Result = TypeVar("Result")
@@ -81,6 +84,17 @@ def first_launches(
     return results
 
 
+def _compile_with_launcher(compile_kernel: Callable[[], Any]) -> Any:
+    """Triton 3.6 runs a C compiler for each signature, on every rank at once. One is enough: its cache has the rest."""
+    kernel = compile_kernel()
+    with contextlib.suppress(Exception):  # the launch tries again, and reports it
+        triton = sys.modules["triton"]
+        name = hashlib.sha256(repr(kernel.src.signature).encode()).hexdigest()[:16]
+        with Turn(Path(triton.knobs.cache.dir, f"disttune-{name}.lock"), poll_s=_CHECK_EVERY_S):
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+    return kernel
+
+
 def _allocated_bytes() -> int:
     return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
 
@@ -99,7 +113,7 @@ class _Compiler:
     def submit(self, key: Any, compile_kernel: Callable[[], Any], register: Callable[[Any], None], *_: Any) -> Any:
         self.was_asked = True
         if key not in self._futures and self.defers:
-            self._futures[key] = self._pool.submit(compile_kernel)
+            self._futures[key] = self._pool.submit(_compile_with_launcher, compile_kernel)
         future = self._futures.get(key)
         if future is not None and not future.done() and self.defers:
             raise _Deferred(future)

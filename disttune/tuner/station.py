@@ -194,7 +194,8 @@ class LocalStation:
             except Exception:
                 raise
             except BaseException:  # abandoned for a compilation, perhaps after a write
-                self.guard.notice_writes()
+                if self._problem.foreign is None:  # a single kernel hasn't run yet
+                    self.guard.notice_writes()
                 raise
             self.guard.notice_writes()
         if error is not None:

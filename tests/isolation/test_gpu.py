@@ -116,7 +116,7 @@ def test_the_tuner_survives_them_too_and_leaves_the_tensor_and_the_memory_as_the
     gc.collect()
     torch.cuda.ipc_collect()
     allocated = torch.cuda.memory_allocated()
-    x = torch.arange(1 << 20, device="cuda", dtype=torch.float32)
+    x = torch.arange(1 << 20, device="cuda", dtype=torch.float32) % 8  # small, so that one too many is wrong
     with autotune():
         _, tactic = tuner.choose_one("add_one", [runner], TuningConfig(timeout_s=2, use_cuda_graph=True), [x])
     (entry,) = tuner.profiling_cache.get_specific_custom_op("add_one").values()
@@ -127,7 +127,7 @@ def test_the_tuner_survives_them_too_and_leaves_the_tensor_and_the_memory_as_the
         "wrong": "VerificationError",
     }
     runner([x], tactic=tactic)
-    assert torch.equal(x, torch.arange(1, (1 << 20) + 1, device="cuda", dtype=torch.float32))
+    assert torch.equal(x, torch.arange(1 << 20, device="cuda", dtype=torch.float32) % 8 + 1)
     del x
     torch.cuda.ipc_collect()
     assert torch.cuda.memory_allocated() == allocated

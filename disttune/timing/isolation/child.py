@@ -82,7 +82,7 @@ def uninstall(host: Host) -> None:
         subject.close()
     del subject
     if torch.cuda.is_initialized():
-        gc.collect(1)
+        gc.collect()  # the parent can't reuse a tensor's memory while a cycle here holds it
         torch.cuda.empty_cache()
 
 
@@ -98,6 +98,7 @@ def serve(descriptor: int) -> None:
     logger.addHandler(_Forwarder(tell))
     logger.propagate = False
     start_watching(tell)
+    gc.freeze()  # keeps the collection after each subject short
     with contextlib.suppress(EOFError, OSError):
         while connection.poll(None if host.subject is not None else _IDLE_S):
             kind, content = _answer(host, connection.recv())
