@@ -6,17 +6,23 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import config as inductor_config
 
+from disttune.integrations.compiler.modes import in_cuda_graphs, is_tracing
 from disttune.integrations.compiler.op import find_op
-from disttune.integrations.compiler.tracing import in_cuda_graphs
 
 
 @torch.compiler.allow_in_graph
 def tuned_op(reference: str, capturable: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """AOTAutograd traces through this. It doesn't cache a graph that has it, so no edit can leave a stale backward."""
+    return _call(reference, capturable, args, kwargs)
+
+
+# After a graph break at the op, Dynamo would go on to compile the tuner.
+@torch.compiler.disable
+def _call(reference: str, capturable: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op = find_op(reference)
     with in_cuda_graphs(capturable):
-        op = find_op(reference)
         result = op.call(tuple(args), dict(kwargs))
-    if _has_dict(result):
+    if is_tracing() and _has_dict(result):
         raise TypeError(f"torch.compile can't take a dict from {op.name!r}: return a tuple or a named tuple")
     return result
 

@@ -3,13 +3,19 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from disttune.integrations.compiler.modes import autocast_as, autocast_state, constants_allowed
-from disttune.integrations.compiler.op import Op
+from disttune.integrations.compiler.modes import (
+    autocast_as,
+    autocast_state,
+    constants_allowed,
+    in_cuda_graphs,
+    is_capturable,
+)
+from disttune.integrations.compiler.op import Formula, Op
 from disttune.integrations.compiler.trees import map_tensors, position_in, tensors_of, with_tensors
 from disttune.spec.memory import version_of
 
@@ -62,7 +68,7 @@ class _Derived(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         op = ctx.op = call.op
-        ctx.values, ctx.autocast = _emptied(call.values), autocast_state()
+        ctx.values, ctx.autocast, ctx.capturable = _emptied(call.values), autocast_state(), is_capturable()
         # A workspace is written again before the backward pass, which autograd would refuse in a saved tensor.
         ctx.scratch = {index: call.values[index] for index in op.scratch}
         saved = tensors_of([value for index, value in enumerate(call.values) if index not in ctx.scratch])
@@ -85,7 +91,7 @@ class _Derived(torch.autograd.Function):
                 else map_tensors(lambda _: (tensor := next(saved)).view_as(tensor), value)
                 for index, value in enumerate(ctx.values)
             ]
-            with autocast_as(ctx.autocast):
+            with autocast_as(ctx.autocast), in_cuda_graphs(ctx.capturable):
                 outputs = tensors_of(_run_default(op, values))
         if not any(output.requires_grad for output in outputs):
             raise RuntimeError(f"autograd can't see into the default tactic of {op.name!r}: use register_autograd")
@@ -123,6 +129,15 @@ def _check_no_other_leaves(op: Op, outputs: Sequence[Tensor], inputs: Sequence[T
             nodes += [following for following, _ in node.next_functions]
 
 
+class _Noted(NamedTuple):
+    op: Op
+    formula: Formula
+    positional: tuple[Any, ...]
+    result: Any
+    needs_input_grad: tuple[Any, ...]
+    capturable: bool
+
+
 class _Registered(torch.autograd.Function):
     """Calls a formula as torch.library does: it sees one input for each positional parameter."""
 
@@ -136,22 +151,21 @@ class _Registered(torch.autograd.Function):
             raise TypeError(
                 f"the backward of {op.name!r} has no gradient for a keyword-only tensor: make it positional"
             )
+        outputs, needs = call.forward(), tuple(map(_wants_grad, positional))
         # The formula may set any other attribute.
-        ctx._disttune = op, op.formula.backward, _emptied(positional), [_wants_grad(value) for value in positional]
-        outputs = call.forward()
+        ctx._disttune = _Noted(op, op.formula, _emptied(positional), _emptied(call.result), needs, is_capturable())
         if op.formula.setup_context is not None:
             with _needs_by_parameter(ctx):
                 extra = {"keyword_only_inputs": keywords} if keywords else {}
                 op.formula.setup_context(ctx=ctx, inputs=positional, output=call.result, **extra)
-        ctx._disttune_result = _emptied(call.result)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, backward, positional, _ = ctx._disttune
-        shaped = with_tensors(ctx._disttune_result, grads)
-        with _needs_by_parameter(ctx):
-            results = backward(ctx, *(shaped if isinstance(shaped, tuple) else (shaped,)))
+        op, formula, positional, result, _, capturable = ctx._disttune
+        shaped = with_tensors(result, grads)
+        with _needs_by_parameter(ctx), in_cuda_graphs(capturable):
+            results = formula.backward(ctx, *(shaped if isinstance(shaped, tuple) else (shaped,)))
         results = results if isinstance(results, tuple) else (results,)
         if len(results) != len(positional):
             raise RuntimeError(
@@ -169,7 +183,7 @@ def _wants_grad(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _needs_by_parameter(ctx: Any) -> Iterator[None]:
-    by_tensor, ctx.needs_input_grad = ctx.needs_input_grad, tuple(ctx._disttune[3])
+    by_tensor, ctx.needs_input_grad = ctx.needs_input_grad, ctx._disttune.needs_input_grad
     try:
         yield
     finally:

@@ -33,6 +33,10 @@ def emit(op: Op, plan: Plan, operands: Operands, *, capturable: bool) -> Any:
         raise TypeError(f"{op.name!r} returns no tensor, and would be compiled away: list what it writes in mutates")
     if operands.written and count > MAX_OUTPUTS_BESIDE_WRITES:
         raise TypeError(f"{op.name!r} writes arguments, so it can return at most {MAX_OUTPUTS_BESIDE_WRITES} tensors")
+    tensors = [*operands.read, *operands.written]
+    if tensors and all(type(size := tensor.numel()) is int and size <= 1 for tensor in tensors):
+        # Tracers really run an op whose tensors are all constants of one element. This one is no constant.
+        operands = operands._replace(read=[*operands.read, torch.empty(0, device=tensors[0].device)])
     name = f"write_{count}" if operands.written else "call" if count == 1 else "call_many"
     outputs = _dispatch(name if capturable else name + _UNCAPTURED, op.reference, write_plan(plan), operands)
     return plan.result_from(outputs, operands.written)
@@ -68,6 +72,7 @@ def _autograd(name: str, reference: str, text: str, operands: Operands) -> Seque
 
     def run(values: Sequence[Any]) -> Any:
         read, written, _ = take_apart(op, values)[1]
+        read = [*read, *operands.read[len(read) :]]
         with below_autograd():
             return plan.result_from(_dispatch(name, reference, text, Operands(read, written, operands.sizes)), written)
 
@@ -78,7 +83,11 @@ def _autograd(name: str, reference: str, text: str, operands: Operands) -> Seque
 
 def _define(name: str, written: str, returns: str, pack: Callable[[Sequence[Tensor]], Any], *tags: torch.Tag) -> None:
     def adapted(kernel: _Kernel) -> Callable[..., Any]:
-        return lambda reference, text, *operands: pack(kernel(reference, text, Operands(*operands)))
+        def call(reference: str, text: str, read: Any, written: Any, sizes: Any) -> Any:
+            # An AOTInductor package passes None for an empty list.
+            return pack(kernel(reference, text, Operands(read or [], written or [], sizes or [])))
+
+        return call
 
     # Strides are part of the key, so Inductor must pass the ones that eager mode would.
     all_tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *tags

@@ -1,6 +1,7 @@
-"""The state of torch around a call. The private names that this package needs of torch's core are read here."""
+"""The state of torch around a call: tracing, transforms and autocast."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ Autocast = tuple[tuple[str, str], ...]  # the device types where it is on, with 
 
 _FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 _AUTOCAST_DEVICES = ("cpu", "cuda")
+
+_capturable = contextvars.ContextVar("capturable", default=True)
 
 
 def fake_mode() -> Any:
@@ -60,6 +63,20 @@ def without_guards() -> contextlib.AbstractContextManager[Any]:
     """What is decided from sizes in here doesn't tie the compiled code to them."""
     shapes = getattr(fake_mode(), "shape_env", None)
     return contextlib.nullcontext() if shapes is None else shapes.suppress_guards()
+
+
+def is_capturable() -> bool:
+    """Whether Inductor may put the ops that are being traced into a CUDA graph."""
+    return _capturable.get()
+
+
+@contextlib.contextmanager
+def in_cuda_graphs(allowed: bool) -> Iterator[None]:
+    token = _capturable.set(allowed)
+    try:
+        yield
+    finally:
+        _capturable.reset(token)
 
 
 def autocast_state() -> Autocast:

@@ -129,4 +129,4 @@ def _empty(like: Tensor, output: Output) -> Tensor:
 
 
 def _memory_of(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    return tensor.untyped_storage()._cdata

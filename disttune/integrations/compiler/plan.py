@@ -1,6 +1,8 @@
 """All that a traced call holds apart from its tensors and symbolic sizes, as text that any graph format can carry."""
 
 import base64
+import copy
+import dataclasses
 import functools
 import json
 from collections.abc import Sequence
@@ -78,10 +80,8 @@ def take_apart(op: Op, values: Sequence[Any]) -> tuple[list[Any], Operands]:
     groups: tuple[list[Any], ...] = [], [], []
 
     def slot_for(group: int, leaf: Any) -> Any:
-        if isinstance(leaf, torch.SymFloat | torch.SymBool):  # the code is then compiled for this value
-            return float(leaf) if isinstance(leaf, torch.SymFloat) else bool(leaf)
         if not isinstance(leaf, Tensor | torch.SymInt):
-            return leaf
+            return specialized(leaf)
         group = group if isinstance(leaf, Tensor) else SIZE
         groups[group].append(leaf)
         return Slot(group, len(groups[group]) - 1)
@@ -102,9 +102,7 @@ def take_apart(op: Op, values: Sequence[Any]) -> tuple[list[Any], Operands]:
 
 def write_plan(plan: Plan) -> str:
     forced = () if plan.tactic is LOOK_UP else (plan.tactic,)
-    # torch's own result types have no name to be found by.
-    result = tuple(plan.result) if hasattr(plan.result, "n_fields") else plan.result
-    parts = map_leaves(_portable, plan.arguments), forced, plan.autocast, result, plan.returned
+    parts = map_leaves(_portable, plan.arguments), forced, plan.autocast, _unnamed(plan.result), plan.returned
     # Base 64, because Inductor pastes a string into C++ unescaped.
     return base64.b64encode(json.dumps(list(map(encode_tactic, parts)), separators=(",", ":")).encode()).decode()
 
@@ -113,6 +111,29 @@ def write_plan(plan: Plan) -> str:
 def read_plan(text: str) -> Plan:
     arguments, forced, *rest = map(decode_tactic, json.loads(base64.b64decode(text)))
     return Plan(map_leaves(_native, arguments), forced[0] if forced else LOOK_UP, *rest)
+
+
+def specialized(value: Any) -> Any:
+    """With numbers for symbolic ones. The code is then compiled for these values."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](value)
+    if isinstance(value, list | tuple | dict):
+        return map_leaves(specialized, value)
+    if dataclasses.is_dataclass(type(value)):
+        original, value = value, copy.copy(value)
+        for field in dataclasses.fields(original):
+            object.__setattr__(value, field.name, specialized(getattr(original, field.name)))
+    return value
+
+
+def _unnamed(tree: Any) -> Any:
+    """With plain tuples for torch's own result types, which can't be encoded."""
+    if isinstance(tree, dict):
+        return {key: _unnamed(item) for key, item in tree.items()}
+    if not isinstance(tree, list | tuple):
+        return tree
+    items = list(map(_unnamed, tree))
+    return items if isinstance(tree, list) else tree._make(items) if hasattr(tree, "_make") else tuple(items)
 
 
 def _portable(leaf: Any) -> Any:

@@ -11,12 +11,13 @@ from disttune.integrations.compiler.modes import autocast_state, without_guards
 from disttune.integrations.compiler.op import Formula
 from disttune.integrations.decorator.options import adapted
 from disttune.integrations.decorator.parameters import Parameters
-from disttune.integrations.decorator.runner import Lists, Tactics, is_fallback, own_tactic, spread
+from disttune.integrations.decorator.runner import Lists, Tactics, spread
 from disttune.spec import TuningConfig
 from disttune.spec.config import linked_dims
 from disttune.tuner import AutoTuner
+from disttune.tuner.memo import remember
 
-_MAX_FORMS = 1024
+_SEQUENCES = frozenset((list, tuple))
 
 
 class FunctionOp(Op):
@@ -25,7 +26,7 @@ class FunctionOp(Op):
         self.mutates, self.scratch = config.mutates, config.scratch
         self._parameters, self._runner, self._config = parameters, runner, config
         self._dynamic = [dim for spec in config.dynamic_tensor_specs for dim in linked_dims(spec)]
-        self._configs: dict[tuple[Lists, tuple[int, ...]], TuningConfig] = {}
+        self._configs: dict[Any, TuningConfig] = {}
         self._fake: Callable[..., Any] | None = None
 
     def register_fake(self, fake: Callable[..., Any], /) -> Callable[..., Any]:
@@ -81,7 +82,7 @@ class FunctionOp(Op):
         lists: Lists = ()
         absent: tuple[int, ...] = ()
         for index, value in enumerate(values):
-            if type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value):
+            if type(value) in _SEQUENCES and any(isinstance(item, Tensor) for item in value):
                 lists += ((index, len(value), type(value) is tuple),)
         for index, dim in self._dynamic:
             value = values[index]
@@ -95,14 +96,11 @@ class FunctionOp(Op):
             options["autocast"] = autocast
         _, pick = AutoTuner.get().choose_one(self.name, (runner,), config, inputs, **options)
         listed = runner.remembered_for(inputs, values)
-        # A bucket's pick may not be listed for a size within it, or may have been taken off the list since.
-        if is_fallback(pick) or (pick := own_tactic(pick)) not in listed:
-            pick = listed[0]
-        return pick, listed[0]
+        return listed[runner.position_of(pick, listed)], listed[0]
 
     def _absent(self, index: int, dim: int, value: Any) -> tuple[int, ...]:
         """For a dynamic argument that isn't a tensor with that dimension: its index, if it holds no tensor."""
-        items = [item for item in (value if type(value) in (list, tuple) else (value,)) if item is not None]
+        items = [item for item in (value if type(value) in _SEQUENCES else (value,)) if item is not None]
         for item in items:
             if not isinstance(item, Tensor) or not -item.dim() <= dim < item.dim():
                 found = f"has shape {list(item.shape)}" if isinstance(item, Tensor) else f"is {type(item).__name__}"
@@ -119,7 +117,5 @@ class FunctionOp(Op):
             for index, length, _ in lists:
                 places[index] += range(end, end + length - 1)
                 end += length - 1
-            if len(self._configs) >= _MAX_FORMS:
-                self._configs.clear()
-            config = self._configs[lists, absent] = adapted(self._config, places)
+            remember(self._configs, (lists, absent), config := adapted(self._config, places))
         return config

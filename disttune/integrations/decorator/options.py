@@ -6,6 +6,7 @@ from typing import Any
 
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.spec import (
+    ConstraintSpec,
     DistributedTuningStrategy,
     DynamicTensorSpec,
     TuningConfig,
@@ -32,18 +33,21 @@ def config_from(parameters: Parameters, dynamic: Any, fields: Mapping[str, Any])
             return list(value.items())
         return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
 
-    def with_indexes(spec: Any, option: str) -> Any:
-        if not hasattr(spec, "input_idx"):
+    def with_indexes(spec: Any, kind: type, option: str) -> Any:
+        """A spec's class takes no names, so a tuple of its arguments may stand for it."""
+        if isinstance(spec, kind):
+            spec = tuple(vars(spec).values())
+        if not isinstance(spec, tuple) or not spec:
             return spec  # for TuningConfig to refuse
-        names = spec.input_idx
+        names, *rest = spec
         indexes = tuple(index(n, option) for n in names) if isinstance(names, list | tuple) else index(names, option)
-        return dataclasses.replace(spec, input_idx=indexes)
+        return kind(indexes, *rest)
 
     resolved = {"distributed_tuning_strategy": DistributedTuningStrategy.PARALLEL, **fields}
     for option in ("mutates", "scratch", "key_ignore"):
         resolved[option] = sorted({index(name, option) for name in items(option)})
-    for option in ("dynamic_tensor_specs", "constraint_specs"):
-        resolved[option] = [with_indexes(spec, option) for spec in items(option)]
+    for option, kind in (("dynamic_tensor_specs", DynamicTensorSpec), ("constraint_specs", ConstraintSpec)):
+        resolved[option] = [with_indexes(spec, kind, option) for spec in items(option)]
     resolved["tensor_initializers"] = [
         (index(pair[0], "tensor_initializers"), *pair[1:]) if isinstance(pair, list | tuple) and pair else pair
         for pair in items("tensor_initializers")

@@ -10,6 +10,7 @@ from disttune.cache import encode_tactic, tactic_text
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.spec import FALLBACK, TunableRunner
 from disttune.spec.signature import is_keyed
+from disttune.tuner.memo import remember
 
 # The tuner keys and resizes only tensors that are inputs themselves. So a list leaves its first item in its place, and
 # the others follow the last argument. For each such list: its index, its length, and whether it is a tuple.
@@ -17,7 +18,6 @@ Lists = tuple[tuple[int, int, bool], ...]
 
 # The user's own -1, where that isn't the default.
 _MINUS_ONE = {"tactic": FALLBACK}
-_MAX_LISTINGS = 4096
 
 
 class Tactics(TunableRunner):
@@ -31,9 +31,10 @@ class Tactics(TunableRunner):
         for tactic in self.fixed or ():
             encode_tactic(tactic)  # refuses what can't be stored
         self._listings: dict[Any, list[Any]] = {}
+        self._positions: dict[Any, tuple[int, object, object]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_listings": {}}
+        return {**vars(self), "_listings": {}, "_positions": {}}
 
     def unique_id(self) -> Any:
         return () if self.fixed is None else {"default": self.fixed[0]}
@@ -47,16 +48,26 @@ class Tactics(TunableRunner):
     def get_valid_tactics(self, inputs: list[Any], profile: Any, lists: Lists = (), **kwargs: Any) -> list[Any]:
         default, *others = self.listed_for(_gathered(inputs, lists))
         first = _text(default)
-        return [FALLBACK, *(_MINUS_ONE if is_fallback(t) else t for t in others if _text(t) != first)]
+        return [FALLBACK, *(_MINUS_ONE if _is_fallback(t) else t for t in others if _text(t) != first)]
 
     def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, lists: Lists = (), **kwargs: Any) -> Any:
         values = _gathered(inputs, lists)
         return self.launch(
-            values, self.remembered_for(inputs, values)[0] if is_fallback(tactic) else own_tactic(tactic)
+            values, self.remembered_for(inputs, values)[0] if _is_fallback(tactic) else _own_tactic(tactic)
         )
 
     def launch(self, values: Sequence[Any], tactic: Any) -> Any:
         return self._parameters.apply(self._function, values, tactic=tactic)
+
+    def position_of(self, pick: Any, listed: list[Any]) -> int:
+        """The default's for a miss, and for a pick that isn't listed for this size or has been taken off the list."""
+        known = self._positions.get((id(pick), id(listed)))
+        if known is None:
+            tactic = _own_tactic(pick)
+            position = 0 if _is_fallback(pick) or tactic not in listed else listed.index(tactic)
+            known = position, pick, listed  # which keeps their ids taken
+            remember(self._positions, (id(pick), id(listed)), known)
+        return known[0]
 
     def remembered_for(self, inputs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
         """`listed_for`, once for each kind of call, so that neither serving nor the default's samples pay for it."""
@@ -68,13 +79,11 @@ class Tactics(TunableRunner):
         except (TypeError, RuntimeError):  # an argument that can't be compared
             return self.listed_for(values)
         if listed is None:
-            if len(self._listings) >= _MAX_LISTINGS:
-                self._listings.clear()
-            listed = self._listings[signature] = self.listed_for(values)
+            remember(self._listings, signature, listed := self.listed_for(values))
         return listed
 
 
-def own_tactic(pick: Any) -> Any:
+def _own_tactic(pick: Any) -> Any:
     """What the user calls a pick that isn't the fallback."""
     return FALLBACK if pick == _MINUS_ONE else pick
 
@@ -97,7 +106,7 @@ def _gathered(inputs: list[Any], lists: Lists) -> list[Any]:
     return values
 
 
-def is_fallback(tactic: Any) -> bool:
+def _is_fallback(tactic: Any) -> bool:
     return type(tactic) is int and tactic == FALLBACK
 
 
