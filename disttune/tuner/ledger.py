@@ -20,6 +20,10 @@ class Ledger:
         if tuned:
             self.tuned.add(entry.slot)
 
+    def unwanted(self) -> set[tuple[Slot, str]]:
+        """What was withdrawn, unless another rank goes on using it."""
+        return self.withdrawn - {(slot, entry.tuning_id) for slot, entry in self.entries.items()}
+
     def include(self, other: "Ledger") -> None:
         merge_into(self.entries, other.entries.values())
         self.tuned |= other.tuned

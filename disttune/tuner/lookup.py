@@ -7,6 +7,7 @@ from typing import Any
 from disttune.cache import Entry, Shapes, decode_tactic
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.identity import identities_of
+from disttune.spec.runner import ForeignRunner
 from disttune.spec.space import Bucket, BucketSpace
 from disttune.tuner.call import Call, versions_of
 from disttune.tuner.environment import is_local
@@ -26,6 +27,7 @@ class Lookup:
     runner_index: int = 0
     tactic: Any = FALLBACK
     miss: str | None = None  # the reason
+    entry: Entry | None = None
     space: BucketSpace | None = None  # not kept when the lookup is remembered: it refers to the config
     is_settled: bool = False  # nothing is left to tune for this call, as long as `generation` lasts
 
@@ -99,7 +101,7 @@ class Finder:
             lookup.miss = str(error)
             return lookup
         if self._is_valid(runners[index], entry, tactic, lookup.shapes):
-            lookup.runner_index, lookup.tactic, lookup.space = index, tactic, space
+            lookup.runner_index, lookup.tactic, lookup.space, lookup.entry = index, tactic, space, entry
         else:
             lookup.miss = f"is_valid refused the bucket's pick, {tactic!r}"
         return lookup
@@ -107,6 +109,8 @@ class Finder:
     def _is_valid(self, runner: TunableRunner, entry: Entry, tactic: Any, shapes: Shapes) -> bool:
         if type(runner).is_valid is TunableRunner.is_valid:
             return True
+        if isinstance(runner, ForeignRunner):  # its arguments aren't in `shapes`
+            return runner.is_valid(tactic, shapes)
         question = type(runner), entry.runner, entry.tuning_id, repr(entry.tactic), shapes
         answer = self._validity.get(question)
         if answer is None:

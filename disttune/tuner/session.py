@@ -196,7 +196,7 @@ class Session:
             return False
         earlier = self.note_work("writing the cache")
         try:
-            self._writer.save(self._synced.values(), self.ledger.withdrawn)
+            self._writer.save(self._synced.values(), self.ledger.unwanted())
         finally:
             self.note_work(earlier)
         return True
@@ -205,6 +205,6 @@ class Session:
         self.abort("inside autotune()", error)
         if self._writer is not None and self._writer.owns_file and not isinstance(error, CacheError):
             try:
-                self._writer.save([*self._synced.values(), *self._state.table.all()], self.ledger.withdrawn)
+                self._writer.save([*self._synced.values(), *self._state.table.all()], self.ledger.unwanted())
             except CacheError as problem:
                 logger.warning("%s; the finished entries stay in the journal beside it", problem)

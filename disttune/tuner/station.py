@@ -131,13 +131,22 @@ class LocalStation:
             check = self._problem.config.verify
             matches = check if callable(check) else None
             self._verifier = Verifier(
-                self._run_fallback, self.guard, self._untimed, inputs, matches, spares_integers=foreign is not None
+                self._run_fallback, self.guard, self._untimed, inputs, matches, is_foreign=foreign is not None
             )
         # Another rank may be timing on the same GPU.
         device = self._problem.device
         turn = gpu_turn(device).shared() if device.type == "cuda" and not self._problem.lockstep else nullcontext()
         with self._blaming([candidate]), turn:
-            error = self._verifier.check(self._launch(candidate))
+            try:
+                error = self._verifier.check(self._launch(candidate))
+            except torch.OutOfMemoryError as shortage:
+                if self._problem.lockstep:
+                    raise
+                error = shortage.with_traceback(None)
+        # The candidate has run before, so it is the check's copies that don't fit.
+        if isinstance(error, torch.OutOfMemoryError):
+            self._verifier = None
+            return Verdict(None, "there wasn't enough memory for the check")
         if isinstance(error, VerificationError) and foreign and not foreign.must_match(decode_tactic(candidate.tactic)):
             return Verdict(None, f"{error}. With its other meta-parameters it may still be right")
         failure = None if error is None else self._failure(error)

@@ -34,6 +34,7 @@ class _Start(NamedTuple):
 
 
 _UNDISTURBED = _Start()
+_REQUANTISED_SHARE = 0.02
 
 
 class Verifier:
@@ -50,9 +51,9 @@ class Verifier:
         inputs: Sequence[Any],
         matches: Callable[[Any, Any], bool] | None,
         *,
-        spares_integers: bool = False,
+        is_foreign: bool = False,
     ) -> None:
-        self._spares_integers = spares_integers
+        self._is_foreign = is_foreign
         self._fallback, self._guard, self._timer, self._matches = fallback, guard, timer, matches
         operands = [value for index, value in enumerate(inputs) if index not in guard.scratch]
         self._tolerance = working_tolerance([*tensors_held_by(operands), *guard.tensors])
@@ -108,6 +109,10 @@ class Verifier:
         results = [[case.returned, *(item.values(bits) for item, bits in case.written.items())] for _, case in cases]
         if not is_data(results) and self._matches is None:
             self.skipped_because = "the fallback returns nothing to compare, and isn't seen to write an input"
+        elif self._is_foreign and _changes_nothing(start, expected):
+            self.skipped_because = (
+                "the fallback leaves its arguments as they were, perhaps because a hook restores them"
+            )
         elif self._matches is None and is_all_nan(results):
             self.skipped_because = "the fallback's results are all NaN"
         elif not only_overwrites and not self._agree(second, first, [None, self._matches]):
@@ -119,7 +124,7 @@ class Verifier:
         inputs = []
         for item, after in results.written.items():
             assert item.snapshot is not None
-            if self._spares_integers and not item.tensor.is_floating_point():
+            if self._is_foreign and not item.tensor.is_floating_point():  # it may be a lock
                 continue
             if (other := disturbed(item.snapshot, after, item.tensor.dtype, self._tolerance)) is not None:
                 inputs.append((item.bits, other))
@@ -195,7 +200,7 @@ class Verifier:
         for item, bits in actual.written.items():
             wanted = expected.written.get(item, item.snapshot)
             assert wanted is not None
-            if not torch.equal(bits, wanted):
+            if not torch.equal(bits, wanted) and not (self._is_foreign and _requantised(item, bits, wanted)):
                 pairs.append((f"what it leaves in {item.name}", item.values(bits), item.values(wanted), for_inputs))
         for name, got, wanted, function in pairs:
             if function is None:
@@ -204,6 +209,20 @@ class Verifier:
             elif not function(got, wanted):
                 return f"the verify function rejected {name}"
         return None
+
+
+def _changes_nothing(start: _Start, results: _Results) -> bool:
+    other = {id(bits): values for bits, values in start.inputs}
+    pairs = ((bits, other.get(id(item.bits), item.snapshot)) for item, bits in results.written.items())
+    return all(before is not None and torch.equal(after, before) for after, before in pairs)
+
+
+def _requantised(item: Watched, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Another order of summation moves a few 8-bit results to the next integer, and this kernel has no `verify`."""
+    if item.tensor.dtype not in (torch.int8, torch.uint8):
+        return False
+    steps = (item.values(actual).short() - item.values(expected).short()).abs()
+    return bool(steps.max() <= 1 and steps.count_nonzero() <= _REQUANTISED_SHARE * steps.numel())
 
 
 def _copied(value: Any) -> Any:

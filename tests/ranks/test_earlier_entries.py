@@ -121,3 +121,13 @@ def test_ranks_of_an_ops_own_group_that_list_different_tactics_hit_on_the_next_r
         return tuned
 
     assert ranks.run(body) == [[(2, 1), (2, 0)]] * 4
+
+
+def test_an_entry_that_is_stale_on_one_rank_stays_in_the_file_for_the_others(ranks, tmp_path):
+    def run(job, tunes):
+        job.start()
+        with autotune(tunes, tmp_path / "cache.json", strategy="independent"):
+            return Op(favouring(job.rank, 4 + job.rank)).pick()
+
+    assert ranks.run(lambda job: run(job, True), 1) == [0]
+    assert ranks.run(lambda job: (run(job, True), run(job, False)), 2) == [(0, 0), (1, 1)]

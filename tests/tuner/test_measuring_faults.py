@@ -215,3 +215,13 @@ def test_a_winner_that_runs_only_in_the_worker_loses():
         return inputs[0] + 1
 
     assert tune(Scripted({"slow": 0, "fast": 0}, body), config=TuningConfig(timeout_s=30)) == "slow"
+
+
+def test_a_check_that_runs_out_of_memory_leaves_the_pick_unverified(monkeypatch):
+    def no_room(value):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("disttune.tuner.verify._copied", no_room)
+    x = rows(4)
+    assert tune(Scripted(body=lambda inputs, tactic: inputs[0].add_(1)), [x]) == "fast" and torch.equal(x, rows(4))
+    assert "enough memory" in entries()[0].evidence["unverified_because"]

@@ -153,8 +153,19 @@ def own_picks(tuner: Autotuner) -> dict[Hashable, Config]:
     return picks
 
 
-def all_picks(tuner: Autotuner) -> list[Pick]:
-    return [Pick.of(config) for config in tuner.configs]
+def report_timings(tuner: Autotuner, times_us: list[tuple[Pick, float]], tuning_s: float) -> None:
+    tuner.configs_timings = {pick.config: [time_us / 1000] * 3 for pick, time_us in times_us}
+    tuner.bench_time = tuning_s
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether Triton's tuner would skip a configuration that raises this. The kernel hasn't started."""
+    return type(error).__name__ in ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
+
+
+def configs_of(tuner: Autotuner) -> list[Config]:
+    configs: list[Config] = tuner.configs
+    return configs
 
 
 def source_function(value: Any) -> FunctionType | None:

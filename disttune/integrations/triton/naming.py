@@ -1,6 +1,7 @@
 """What a kernel, its configurations and its key are called in the cache. Every name is the same in any process."""
 
 import ast
+import enum
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -35,9 +36,10 @@ def tactics_of(picks: list[internals.Pick]) -> list[dict[str, Any]]:
 
 
 def variant(function: FunctionType, picks: list[internals.Pick]) -> str:
-    """Tells apart the kernels that one factory makes, and the tuners that share one kernel."""
+    """Tells apart namesakes, the kernels that one factory makes, and the tuners that share one kernel."""
     closure = inspect.getclosurevars(function).nonlocals
-    return digest(repr((tactics_of(picks), [_storable(closure[name]) for name in sorted(closure)])))
+    tactics = sorted(map(repr, tactics_of(picks)))
+    return digest(repr((function.__qualname__, tactics, [_storable(closure[name]) for name in sorted(closure)])))
 
 
 def source_digest(kernel: Any) -> str:
@@ -55,16 +57,18 @@ def _definitions(kernel: Any, seen: set[FunctionType]) -> Iterator[str]:
     seen.add(function)
     definition: Any = ast.parse(internals.source_text(kernel)).body[0]
     definition.decorator_list = []
+    if ast.get_docstring(definition) is not None:
+        del definition.body[0]
     yield ast.unparse(definition)
     scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
     for name in function.__code__.co_varnames:
         scope.pop(name, None)
     for node in ast.walk(definition):
         value = internals.plain(_resolve(node, scope))
-        if value is not None and isinstance(value, (*_PLAIN, tuple)):
+        if value is not None and isinstance(value, (*_PLAIN, tuple, list, enum.Enum)):
             yield repr(_storable(value))
-        else:
-            yield from _definitions(value, seen)
+        for member in vars(value).values() if isinstance(value, type) else (value,):
+            yield from _definitions(member, seen)
 
 
 def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
@@ -81,6 +85,8 @@ def _storable(value: Any) -> Any:
         return value
     if isinstance(value, tuple | list):
         return tuple(map(_storable, value))
+    if isinstance(value, enum.Enum):
+        return f"{stable_text(value)}={_storable(value.value)}"
     if function := internals.source_function(value):
         return f"{function.__name__}#{source_digest(value)}"
     return stable_text(value)

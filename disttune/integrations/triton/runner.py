@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from disttune.cache import Entry, decode_tactic
 from disttune.integrations.triton.internals import KernelCall, Pick
 from disttune.integrations.triton.naming import tactics_of
 from disttune.spec import FALLBACK
@@ -13,9 +14,9 @@ from disttune.spec.runner import ForeignRunner
 class Triton(ForeignRunner):
     """A tactic is a configuration's options. The fallback is the first pruned configuration that runs."""
 
-    def __init__(self, call: KernelCall, variant: str, version: str) -> None:
+    def __init__(self, call: KernelCall, picks: list[Pick], variant: str, version: str) -> None:
         self._call, self._variant, self.version = call, variant, version
-        self._picks = call.pruned()
+        self._picks = picks
         self._tactics = tactics_of(self._picks)
         self._reference: Pick | None = None
 
@@ -44,6 +45,13 @@ class Triton(ForeignRunner):
         if tactic not in self._tactics:
             raise LookupError(f"the configuration {tactic} is pruned on this rank")
         return self._picks[self._tactics.index(tactic)]
+
+    def times_us(self, entry: Entry) -> list[tuple[Pick, float]]:
+        """The finalists' times, as far as the evidence, which a file may have in any form, gives them."""
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            finalists = ((decode_tactic(f["tactic"]), float(f["time_us"])) for f in entry.evidence["finalists"])
+            return [(self.pick_for(tactic), time_us) for tactic, time_us in finalists if tactic in self._tactics]
+        return []
 
     def first_that_runs(self, launch: Callable[[Pick], Any]) -> tuple[Pick, Any]:
         *others, last = self._picks

@@ -11,6 +11,7 @@ import torch
 from disttune.integrations.triton import internals, naming
 from disttune.integrations.triton.internals import Autotuner, KernelCall, Method, Pick
 from disttune.integrations.triton.runner import Triton
+from disttune.log import describe_error
 from disttune.spec import DistributedTuningStrategy, TuningConfig
 from disttune.spec.memory import tensors_held_by
 from disttune.tuner import AutoTuner
@@ -29,8 +30,10 @@ class _Kernel:
     def __init__(self, tuner: Autotuner) -> None:
         function = internals.source_function(tuner)
         assert function is not None
+        self.configs = list(internals.configs_of(tuner))
         self.op, self.version = naming.op_name(function), naming.source_digest(tuner)
-        self.variant = naming.variant(function, internals.all_picks(tuner))
+        self.variant = naming.variant(function, list(map(Pick.of, self.configs)))
+        self.pruned: dict[Hashable, list[Pick]] = {}  # as in Triton, a key's first launch decides
         self.choices: dict[Hashable, _Choice] = {}
         self.lent: set[Hashable] = set()  # the keys among Triton's own picks that came from here
 
@@ -51,10 +54,14 @@ def begin(module: ModuleType) -> None:
 def end() -> None:
     for patch in _patches.values():
         patch.undo()
-    for tuner, kernel in list(_kernels.items()):
-        for key in kernel.lent:
-            internals.own_picks(tuner).pop(key, None)
-    _kernels.clear()
+    for tuner in list(_kernels):
+        _forget(tuner)
+
+
+def _forget(tuner: Autotuner) -> None:
+    kernel = _kernels.pop(tuner, None)
+    for key in () if kernel is None else kernel.lent:
+        internals.own_picks(tuner).pop(key, None)
 
 
 def _run(original: Method, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,6 +69,9 @@ def _run(original: Method, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict
     if signature is None:
         return original(tuner, *args, **kwargs)
     kernel, chooser = _kernels.get(tuner), AutoTuner.get()
+    if kernel is not None and kernel.configs != internals.configs_of(tuner):
+        _forget(tuner)
+        kernel = None
     choice = None if kernel is None else kernel.choices.get(signature)
     if kernel is None or choice is None or not chooser._still_holds(choice.lookup):
         return _run_anew(original, KernelCall(tuner, args, kwargs), signature)
@@ -83,8 +93,17 @@ def _run_anew(original: Method, call: KernelCall, signature: Hashable) -> Any:
             call.reset(pick)
         return pick.serve(call.tuner, call.args, call.kwargs)
 
-    if lookup.miss is None:
-        result = serve(pick := runner.pick_for(lookup.tactic))
+    if lookup.entry is not None:
+        try:
+            result = serve(pick := runner.pick_for(lookup.tactic))
+        except Exception as error:
+            if not internals.is_refusal(error):
+                raise
+            # Something outside the key has changed since it was tuned.
+            pick, lookup.miss = None, f"its pick doesn't fit these arguments: {describe_error(error)}"
+    AutoTuner.get()._count(kernel.op, lookup)
+    if lookup.entry is not None and lookup.miss is None:
+        internals.report_timings(call.tuner, runner.times_us(lookup.entry), lookup.entry.evidence.get("tuning_s", 0))
     elif AutoTuner.get()._is_tuning(kernel.op):  # Triton's tuner would ignore the budget, and a graph's capture
         pick, result = runner.first_that_runs(serve)
     else:
@@ -103,6 +122,7 @@ def _bench(original: Method, tuner: Autotuner, args: tuple[Any, ...], kwargs: di
     """Reached from a subclass that has a `run` of its own, once for each configuration."""
     if _in_triton.tuner is not tuner and not (call := internals.from_bench(tuner, args, kwargs)).is_for_triton:
         kernel, runner, lookup = _choose(call)
+        AutoTuner.get()._count(kernel.op, lookup)
         if lookup.miss is None:
             kernel.lent.add(call.key)
             return runner.pick_for(lookup.tactic).bench_result(kwargs)
@@ -119,7 +139,9 @@ def _leave_to_triton(original: Method, call: KernelCall) -> Any:
 
 def _choose(call: KernelCall) -> tuple[_Kernel, Triton, Lookup]:
     kernel = _kernels.get(call.tuner) or _kernels.setdefault(call.tuner, _Kernel(call.tuner))
-    runner, chooser = Triton(call, kernel.variant, kernel.version), AutoTuner.get()
+    if (picks := kernel.pruned.get(call.key)) is None:
+        remember(kernel.pruned, call.key, picks := call.pruned())
+    runner, chooser = Triton(call, picks, kernel.variant, kernel.version), AutoTuner.get()
     context = chooser._context()
     strategy = (context and context.settings.strategy) or DistributedTuningStrategy.PARALLEL
     # Triton's own tuner also empties L2 before each sample.
@@ -131,5 +153,4 @@ def _choose(call: KernelCall) -> tuple[_Kernel, Triton, Lookup]:
     kwargs = {"device": device, "key": naming.key_text(call), **tensors}
     lookup = chooser._resolve((kernel.op, [runner], config, [], kwargs), None)
     lookup.shapes = tuple(tuple(tensor.shape) for held in tensors.values() for tensor in held)
-    chooser._count(kernel.op, lookup)
     return kernel, runner, lookup

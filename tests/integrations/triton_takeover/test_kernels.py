@@ -241,3 +241,63 @@ def test_mistakes_get_tritons_own_errors():
             tuned(kernels.add)[grid](ramp(), ramp(), SIZE, BLOCK=64)
         with pytest.raises(Exception, match="power of 2"):
             added(tuned(kernels.add, blocks(sizes=(3, 5))))
+
+
+def test_a_key_is_pruned_once_as_in_triton():
+    prune = {"early_config_prune": lambda configs, named, **_: configs[: len(named["X"]) // 64]}
+    kernel = tuned(kernels.add, prune_configs_by=prune)
+    with autotune():
+        kernel[grid](ramp(256), ramp(256), 8)
+        assert added(tuned(kernels.add), 100)
+        kernel[grid](ramp(64), ramp(64), 8)
+    assert (block_of(kernel), stats(ADD).tuned) == (128, 2)
+
+
+def test_a_loaded_pick_that_triton_refuses_is_a_miss():
+    limit = [256]
+
+    def fit(named):
+        if named["BLOCK"] > limit[0]:
+            raise triton.OutOfResources(named["BLOCK"], limit[0], "shared memory")
+        return 2
+
+    kernel, x, y = tuned(triton.heuristics({"FACTOR": fit})(kernels.scale)), ramp(), ramp()
+    with autotune():
+        kernel[grid](x, ramp(), SIZE)
+    limit[0] = 64
+    kernel[grid](x, y, SIZE)
+    assert torch.equal(y, 2 * x) and (block_of(kernel), stats(SCALE).hits, stats(SCALE).misses) == (64, 1, 1)
+
+
+def test_a_changed_list_of_configurations_is_tuned_anew_but_a_reordered_one_is_not():
+    kernel = tuned(kernels.add)
+    with autotune():
+        assert added(kernel) and kernel.configs_timings[kernel.best_config][0] > 0
+        kernel.configs.reverse()
+        assert added(kernel) and (block_of(kernel), stats(ADD).tuned) == (128, 1)
+        kernel.configs = blocks(32, (16, 32))
+        assert added(kernel) and block_of(kernel) == 32
+
+
+def test_a_hook_that_hides_the_writes_leaves_the_entry_unverified():
+    saved = []
+    kernel = tuned(
+        kernels.add,
+        pre_hook=lambda named, reset_only=False: saved.append(named["Y"].clone()),
+        post_hook=lambda named, exception: named["Y"].copy_(saved.pop()),
+    )
+    with autotune():
+        assert added(kernel)
+    assert "a hook restores them" in evidence(ADD)["unverified_because"]
+
+
+@pytest.mark.parametrize(("wrong", "step", "warps"), [(1, 1, 8), (1, 2, 4), (SIZE, 1, 4)])
+def test_a_few_quantised_results_may_be_off_by_one(wrong, step, warps):
+    def perturb(named, exception):
+        if named["num_warps"] == 8:
+            named["Y"][:wrong] += step
+
+    kernel = tuned(kernels.add, [config(SLOW, 4, BLOCK=64), config(FAST, 8, BLOCK=64)], post_hook=perturb)
+    with autotune():
+        kernel[grid](ramp(dtype=torch.int8) % 8, ramp(dtype=torch.int8) % 8, SIZE)
+    assert kernel.best_config.num_warps == warps and evidence(ADD)["verified"]
