@@ -1,7 +1,7 @@
 """Gradients of a tuned op. They never depend on the pick, which autograd may not be able to see into."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,16 +21,17 @@ from disttune.spec.memory import version_of
 
 Run = Callable[[Sequence[Any]], Any]
 
+_CONTAINERS = (list, tuple, dict)
 _HOLE = torch.empty(0, device="meta")
 
 
-def needs_grad(values: Sequence[Any]) -> bool:
+def needs_grad(values: Iterable[Any]) -> bool:
     if torch.is_grad_enabled():
         for value in values:
             if isinstance(value, Tensor):
                 if value.requires_grad:
                     return True
-            elif isinstance(value, (list, tuple, dict)) and any(t.requires_grad for t in tensors_of(value)):
+            elif isinstance(value, _CONTAINERS) and needs_grad(value.values() if isinstance(value, dict) else value):
                 return True
     return False
 

@@ -22,8 +22,7 @@ MAX_OUTPUTS_BESIDE_WRITES = 8  # torch can't functionalize an op that writes and
 
 _LIBRARY = torch.library.Library("disttune", "FRAGMENT")
 _UNCAPTURED = "_uncaptured"
-
-_Kernel = Callable[[str, str, Operands], Sequence[Tensor]]
+_BACKENDS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
 
 def emit(op: Op, plan: Plan, operands: Operands, *, capturable: bool) -> Any:
@@ -64,9 +63,12 @@ def _fake(reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
     return fake_outputs(find_op(reference), read_plan(text), operands)
 
 
-def _autograd(name: str, reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
+def _autograd(name: str, keys: Any, reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
     if not needs_grad(operands):
         with below_autograd():
+            # Where only the real kernel is left, a second trip through the dispatcher is only a cost.
+            if (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _BACKENDS:
+                return _real(reference, text, operands)
             return _dispatch(name, reference, text, operands)
     op, plan = find_op(reference), read_plan(text)
 
@@ -82,10 +84,11 @@ def _autograd(name: str, reference: str, text: str, operands: Operands) -> Seque
 
 
 def _define(name: str, written: str, returns: str, pack: Callable[[Sequence[Tensor]], Any], *tags: torch.Tag) -> None:
-    def adapted(kernel: _Kernel) -> Callable[..., Any]:
-        def call(reference: str, text: str, read: Any, written: Any, sizes: Any) -> Any:
+    def adapted(kernel: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
             # An AOTInductor package passes None for an empty list.
-            return pack(kernel(reference, text, Operands(read or [], written or [], sizes or [])))
+            *others, read, written, sizes = arguments
+            return pack(kernel(*others, Operands(read or [], written or [], sizes or [])))
 
         return call
 
@@ -94,7 +97,7 @@ def _define(name: str, written: str, returns: str, pack: Callable[[Sequence[Tens
     schema = f"{name}(str op, str plan, Tensor[] read, {written} written, SymInt[] sizes) -> {returns}"
     _LIBRARY.define(schema, tags=all_tags)
     _LIBRARY.impl(name, adapted(_real), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, adapted(functools.partial(_autograd, name)), "Autograd")
+    _LIBRARY.impl(name, adapted(functools.partial(_autograd, name)), "Autograd", with_keyset=True)
     torch.library.register_fake(f"disttune::{name}", adapted(_fake), lib=_LIBRARY)
 
 

@@ -51,9 +51,7 @@ def fitted_outputs(op: Op, plan: Plan, result: Any, operands: Operands) -> list[
                 f"but was compiled for torch.{output.dtype}{list(output.shape)}"
             )
         memory = _memory_of(tensor)
-        is_dense = (
-            tensor if output.order == tuple(range(tensor.dim())) else tensor.permute(output.order)
-        ).is_contiguous()
+        is_dense = tensor.permute(output.order).is_contiguous() if output.order else tensor.is_contiguous()
         if memory in taken or not is_dense or tensor.storage_offset() or tensor.is_conj() or tensor.is_neg():
             tensor = _empty(tensor, output).copy_(tensor)
         taken.add(memory)
@@ -108,12 +106,12 @@ def _off_the_record() -> Iterator[None]:
 
 def _describe(tensor: Tensor) -> Output:
     shape = tuple(size if type(size) is int else str(size) for size in tensor.shape)
-    order = tuple(range(tensor.dim()))
+    order: tuple[int, ...] = ()
     # Any order is right, as outputs are made to fit. The default's spares a copy, and keeps eager's strides.
     with without_guards(), contextlib.suppress(RuntimeError):  # strides that depend on data have no order
         strides = [int(stride) for stride in tensor.stride()]
         if 0 not in strides and not tensor.is_contiguous():
-            order = tuple(sorted(order, key=lambda dim: -strides[dim]))
+            order = tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     return Output(str(tensor.dtype).removeprefix("torch."), shape, order)
 
 
@@ -125,7 +123,9 @@ def _has_form(tensor: Tensor, output: Output) -> bool:
 
 
 def _empty(like: Tensor, output: Output) -> Tensor:
-    return torch.empty_permuted(like.shape, output.order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(
+        like.shape, output.order or tuple(range(like.dim())), dtype=like.dtype, device=like.device
+    )
 
 
 def _memory_of(tensor: Tensor) -> int:

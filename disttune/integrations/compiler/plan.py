@@ -43,7 +43,7 @@ class Output:
 
     dtype: str
     shape: tuple[int | str, ...]  # a symbolic size is there as text, so that Inductor's cache key has it
-    order: tuple[int, ...]  # of the dimensions in memory, outermost first
+    order: tuple[int, ...]  # of the dimensions in memory, outermost first; empty if contiguous
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,14 @@ import torch
 
 from tests.tuner.conftest import fresh_tuner, path, scripted  # noqa: F401
 
+# Probing the CPU's vector instructions, optimising a wrapper and precompiling headers that are used once would take
+# longer than all else here.
+QUICK_BUILDS = {
+    "cpp.vec_isa_ok": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,
+}
+
 
 @pytest.fixture
 def compiler():
@@ -10,7 +18,6 @@ def compiler():
     from torch._inductor import config
 
     torch.compiler.reset()
-    # Probing the CPU's vector instructions and optimising a wrapper take longer than all else here.
-    with config.patch({"cpp.vec_isa_ok": False, "aot_inductor.compile_wrapper_opt_level": "O0"}):
+    with config.patch(QUICK_BUILDS):
         yield
     torch.compiler.reset()

@@ -138,3 +138,17 @@ WRONG = {
 def test_gradients_that_would_be_wrong_raise(message):
     with pytest.raises(RuntimeError, match=message):
         slow_or_fast()(WRONG[message])(leaves(2)[0].clone(), tactic="fast").sum().backward()
+
+
+@pytest.mark.parametrize("best", ["slow", "fast"])
+def test_a_weight_that_autocast_has_cast_for_a_trial_or_a_pick_still_gets_its_gradient(best):
+    @slow_or_fast()
+    def product(x, w, *, tactic):
+        spend("fast" if tactic == best else "slow")
+        return x @ w
+
+    x, w = torch.ones(2, 3), torch.ones(3, 3, requires_grad=True)
+    with torch.autocast("cpu"):
+        y = tuned(product, x, w) + x @ w
+    y.sum().backward()
+    assert torch.equal(w.grad, torch.full((3, 3), 4.0))

@@ -232,6 +232,12 @@ def test_what_would_be_compiled_wrongly_is_refused(message):
         torch.export.export(Calling(slow_or_fast()(function), *more), (rows(2),))
 
 
+def test_a_dict_of_results_is_refused_by_name():
+    named = slow_or_fast(name="op")(lambda x, tactic: {"y": x + 1})
+    with pytest.raises(RuntimeError, match="can't take a dict from"):
+        traced(named)(rows(2))
+
+
 def test_linear_runs_its_picks_in_a_graph_and_leaves_the_rest_to_torch(monkeypatch):
     log, forward = [], LinearRunner.forward
 
