@@ -16,11 +16,19 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: test lint test-unit test-triton test-mpi demo venv clean
-# The tests time things, and would disturb each other.
-.NOTPARALLEL:
+# No real clock decides these, so they run beside the others, on what those leave of the cores.
+UNTIMED := tests/comm/test_schedules.py tests/integrations/tunable tests/search tests/spec
 
-test: lint test-unit test-triton test-mpi
+.PHONY: test lint test-timed test-untimed test-unit test-triton test-mpi demo venv clean
+
+test: lint
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-timed test-untimed
+
+test-timed:
+	$(MAKE) --no-print-directory --jobs=1 test-unit test-triton test-mpi
+
+test-untimed: $(INSTALLED)
+	nice $(BIN)/python -m pytest -p no:cacheprovider $(UNTIMED)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,7 +37,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test-unit: $(INSTALLED)
-	$(BIN)/python -m pytest -m "not mpi"
+	$(BIN)/python -m pytest -m "not mpi" $(UNTIMED:%=--ignore=%)
 
 # The interpreter has to be chosen before Triton is imported, so these get processes of their own.
 test-triton: export TRITON_INTERPRET := 1

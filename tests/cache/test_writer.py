@@ -50,7 +50,7 @@ def test_folding_takes_a_small_share_of_the_time(path, monkeypatch):
     now = folding = 0.0
     saved = []
 
-    def slow_save(path, entries, lock_timeout_s):
+    def slow_save(path, entries, **options):
         nonlocal now, folding
         saved.extend(entries)
         now += 0.002 * len(saved)
