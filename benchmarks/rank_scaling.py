@@ -3,7 +3,7 @@
     python benchmarks/rank_scaling.py [--ranks 1 2 4 8 16]
 
 Each of 256 tactics sleeps on its first call in a process, as if it compiled, and for 2 to 6 ms after that. First calls
-take 100 ms ("even"), or from 10 to 500 ms ("uneven"). Start-up isn't counted.
+take 100 ms ("even"), or from 10 to 500 ms ("uneven"). Start-up isn't counted. From 8 ranks on, a time is the median of 3.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 
+import numpy as np
 import torch
 
 import disttune
@@ -46,6 +47,13 @@ def tune_on_this_rank() -> None:
             print(seconds, runner.steady_s[tactic] / min(runner.steady_s) - 1)
 
 
+def launch(ranks: int) -> list[list[float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        tune = [sys.executable, "-m", "disttune.tune", "--quiet", "-n", str(ranks), "--cache", f"{folder}/c.json"]
+        output = subprocess.check_output([*tune, __file__, "--as-rank"], text=True, timeout=600)
+    return [[float(word) for word in line.split()] for line in output.splitlines()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4, 8, 16])
@@ -56,10 +64,7 @@ def main() -> None:
     print("ranks       even  speed-up  regret     uneven  speed-up  regret")
     baseline_s: list[float] = []
     for ranks in options.ranks:
-        with tempfile.TemporaryDirectory() as folder:
-            tune = [sys.executable, "-m", "disttune.tune", "--quiet", "-n", str(ranks), "--cache", f"{folder}/c.json"]
-            output = subprocess.check_output([*tune, __file__, "--as-rank"], text=True, timeout=600)
-        rows = [[float(word) for word in line.split()] for line in output.splitlines()]
+        rows = np.median([launch(ranks) for _ in range(3 if ranks >= 8 else 1)], axis=0)
         baseline_s = baseline_s or [seconds for seconds, _ in rows]
         cells = (f"{s:9.2f} s {one / s:8.2f}x {regret:7.1%}" for (s, regret), one in zip(rows, baseline_s, strict=True))
         print(f"{ranks:5}{''.join(cells)}", flush=True)

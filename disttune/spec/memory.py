@@ -40,6 +40,9 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def write_bits(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.is_inference() == torch.is_inference_mode_enabled():  # entering the mode costs as much as the launch
+        target.copy_(source)
+        return
     with torch.inference_mode(target.is_inference()):
         target.copy_(source)
 
