@@ -3,7 +3,8 @@
     python benchmarks/rank_scaling.py [--ranks 1 2 4 8 16]
 
 Each of 256 tactics sleeps on its first call in a process, as if it compiled, and for 2 to 6 ms after that. First calls
-take 100 ms ("even"), or from 10 to 500 ms ("uneven"). Start-up isn't counted. From 8 ranks on, a time is the median of 3.
+take 100 ms ("even"), or from 10 to 500 ms ("uneven"). Start-up isn't counted.
+From 8 ranks on, a time is the median of 3 runs.
 """
 
 import argparse
