@@ -90,7 +90,10 @@ class _SharedStorage:
         if not storage.nbytes():
             self.handle = "empty", storage.device
         elif storage.device.type == "cuda":
-            self.handle = "cuda", *storage._share_cuda_()
+            # Sharing marks a storage for life, and torch warns of one that is still there at exit. A slice has the
+            # same memory, and goes when the worker is done.
+            self._storage = storage[:]
+            self.handle = "cuda", *self._storage._share_cuda_()
         else:
             # `share_memory_` would move the caller's data, and cut it off from any NumPy view. This file has no
             # name, so a kill leaves nothing behind.
