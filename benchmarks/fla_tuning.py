@@ -48,27 +48,32 @@ def with_disttune(folder: Path, cache: Path, ranks: int) -> tuple[float, float]:
     return ours
 
 
-def compare_with_plain(folder: Path, ours: tuple[float, float]) -> None:
+def compare_cold_start(folder: Path, ours: tuple[float, float]) -> None:
     plain = run([JOBS / "fla_job.py"], folder / "plain")
     ratios = [theirs / own for theirs, own in zip(plain, ours, strict=True)]
     print(f"python: first step {plain[0]:.1f} s ({ratios[0]:.1f}x), whole command {plain[1]:.1f} s ({ratios[1]:.1f}x)")
-    run([JOBS / "fla_steady.py", folder / "plain.pt"], folder / "plain")  # fla-core has stored Triton's picks there
+
+
+def compare_steady_state(folder: Path) -> None:
+    """Triton's tuner makes its own picks, among kernels that are compiled already."""
+    run([JOBS / "fla_steady.py", folder / "plain.pt"], folder / "tune")
     (our_s, actual), (plain_s, expected) = (torch.load(folder / name) for name in ("ours.pt", "plain.pt"))
     errors = [((a.float() - e.float()).norm() / e.float().norm()).item() for a, e in zip(actual, expected, strict=True)]
-    print(f"  steady step {1e3 * plain_s:.3f} ms ({plain_s / our_s:.3f}x)")
+    print(f"python: steady step {1e3 * plain_s:.3f} ms ({plain_s / our_s:.3f}x)")
     print(f"relative difference of the output and the gradients: {', '.join(f'{error:.1e}' for error in errors)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=8)
-    parser.add_argument("--without-plain", action="store_true", help="leave out the baseline, which takes minutes")
+    parser.add_argument("--quick", action="store_true", help="leave out plain python's cold start, which takes minutes")
     parser.add_argument("--cache", type=Path, help="a new file, in which to keep disttune's cache")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         ours = with_disttune(Path(name), options.cache or Path(name, "cache.json"), options.ranks)
-        if not options.without_plain:
-            compare_with_plain(Path(name), ours)
+        compare_steady_state(Path(name))
+        if not options.quick:
+            compare_cold_start(Path(name), ours)
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, {versions}")
 
