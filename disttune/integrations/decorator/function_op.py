@@ -17,8 +17,6 @@ from disttune.spec.config import linked_dims
 from disttune.tuner import AutoTuner
 from disttune.tuner.memo import remember
 
-_SEQUENCES = frozenset((list, tuple))
-
 
 class FunctionOp(Op):
     def __init__(self, name: str, parameters: Parameters, runner: Tactics, config: TuningConfig) -> None:
@@ -77,21 +75,20 @@ class FunctionOp(Op):
 
     def _choose(self, values: Sequence[Any]) -> tuple[Any, Any]:
         """The tactic to run, and the default."""
-        inputs, config, runner = values, self._config, self._runner
+        config, runner = self._config, self._runner
+        inputs, lists, forms = spread(values)
         options: dict[str, Any] = {}
-        lists: Lists = ()
         absent: tuple[int, ...] = ()
-        for index, value in enumerate(values):
-            if type(value) in _SEQUENCES and any(isinstance(item, Tensor) for item in value):
-                lists += ((index, len(value), type(value) is tuple),)
         for index, dim in self._dynamic:
             value = values[index]
             if not isinstance(value, Tensor) or not -value.dim() <= dim < value.dim():
                 absent += self._absent(index, dim, value)
         if lists or absent:
-            inputs, config = spread(values, lists), self._config_for(values, lists, absent)
+            config = self._config_for(values, lists, absent)
             if lists:
                 options["lists"] = lists
+            if forms:
+                options["forms"] = forms
         if autocast := autocast_state():
             options["autocast"] = autocast
         _, pick = AutoTuner.get().choose_one(self.name, (runner,), config, inputs, **options)
@@ -100,7 +97,7 @@ class FunctionOp(Op):
 
     def _absent(self, index: int, dim: int, value: Any) -> tuple[int, ...]:
         """For a dynamic argument that isn't a tensor with that dimension: its index, if it holds no tensor."""
-        items = [item for item in (value if type(value) in _SEQUENCES else (value,)) if item is not None]
+        items = [item for item in (value if isinstance(value, list | tuple) else (value,)) if item is not None]
         for item in items:
             if not isinstance(item, Tensor) or not -item.dim() <= dim < item.dim():
                 found = f"has shape {list(item.shape)}" if isinstance(item, Tensor) else f"is {type(item).__name__}"

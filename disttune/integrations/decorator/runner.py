@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path, tree_unflatten
 
 from disttune.cache import encode_tactic, tactic_text
+from disttune.integrations.compiler.trees import tensors_of
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.spec import FALLBACK, TunableRunner
 from disttune.spec.signature import is_keyed
@@ -14,7 +16,11 @@ from disttune.tuner.memo import remember
 
 # The tuner keys and resizes only tensors that are inputs themselves. So a list leaves its first item in its place, and
 # the others follow the last argument. For each such list: its index, its length, and whether it is a tuple.
-Lists = tuple[tuple[int, int, bool], ...]
+# Any other container counts as the list of its leaves, and has their paths in the third place.
+Lists = tuple[tuple[int, int, bool | str], ...]
+Forms = dict[int, TreeSpec]  # of those other containers, by index
+
+_CONTAINERS = (list, tuple, dict)
 
 # The user's own -1, where that isn't the default.
 _MINUS_ONE = {"tactic": FALLBACK}
@@ -45,13 +51,13 @@ class Tactics(TunableRunner):
             return self.fixed
         return _checked(self._lister(values), f"the tactics function of {self._function.__name__} must return")
 
-    def get_valid_tactics(self, inputs: list[Any], profile: Any, lists: Lists = (), **kwargs: Any) -> list[Any]:
-        default, *others = self.listed_for(_gathered(inputs, lists))
+    def get_valid_tactics(self, inputs: list[Any], profile: Any, **options: Any) -> list[Any]:
+        default, *others = self.listed_for(_gathered(inputs, options))
         first = _text(default)
         return [FALLBACK, *(_MINUS_ONE if _is_fallback(t) else t for t in others if _text(t) != first)]
 
-    def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, lists: Lists = (), **kwargs: Any) -> Any:
-        values = _gathered(inputs, lists)
+    def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, **options: Any) -> Any:
+        values = _gathered(inputs, options)
         return self.launch(
             values, self.remembered_for(inputs, values)[0] if _is_fallback(tactic) else _own_tactic(tactic)
         )
@@ -74,7 +80,7 @@ class Tactics(TunableRunner):
         if self.fixed is not None:
             return self.fixed
         try:
-            signature = tuple(map(_mark, inputs)), *(len(v) for v in values if isinstance(v, list | tuple))
+            signature = tuple(map(_mark, inputs)), *(_outline(v) for v in values if isinstance(v, _CONTAINERS))
             listed = self._listings.get(signature)
         except (TypeError, RuntimeError):  # an argument that can't be compared
             return self.listed_for(values)
@@ -88,21 +94,38 @@ def _own_tactic(pick: Any) -> Any:
     return FALLBACK if pick == _MINUS_ONE else pick
 
 
-def spread(values: Sequence[Any], lists: Lists) -> list[Any]:
+def spread(values: Sequence[Any]) -> tuple[list[Any], Lists, Forms]:
+    """The tuner's inputs, and what it takes to gather them again."""
     inputs = list(values)
-    for index, *_ in lists:
-        inputs[index], *rest = values[index]
+    lists: Lists = ()
+    forms: Forms = {}
+    for index, value in enumerate(values):
+        if type(value) is Tensor or not isinstance(value, _CONTAINERS) or not tensors_of(value):
+            continue
+        items: Any = value
+        if type(value) in (list, tuple) and not any(tensors_of(v) for v in value if isinstance(v, _CONTAINERS)):
+            lists += ((index, len(items), type(value) is tuple),)
+        else:
+            leaves, forms[index] = tree_flatten_with_path(value)
+            paths, items = zip(*leaves, strict=True)
+            lists += ((index, len(items), " ".join(map(keystr, paths))),)
+        inputs[index], *rest = items
         inputs += rest
-    return inputs
+    return inputs, lists, forms
 
 
-def _gathered(inputs: list[Any], lists: Lists) -> list[Any]:
+def _outline(container: Any) -> Any:
+    return tuple(container) if isinstance(container, dict) else len(container)
+
+
+def _gathered(inputs: list[Any], options: dict[str, Any]) -> list[Any]:
+    lists, forms = options.get("lists", ()), options.get("forms", {})
     end = len(inputs) - sum(length - 1 for _, length, _ in lists)
     values = inputs[:end]
     for index, length, is_tuple in lists:
         start, end = end, end + length - 1
         items = [inputs[index], *inputs[start:end]]
-        values[index] = tuple(items) if is_tuple else items
+        values[index] = tree_unflatten(items, forms[index]) if index in forms else tuple(items) if is_tuple else items
     return values
 
 

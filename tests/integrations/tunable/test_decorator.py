@@ -1,3 +1,4 @@
+import collections
 import enum
 import importlib
 import os
@@ -146,6 +147,32 @@ def test_a_dimension_is_linked_across_optional_tensors_and_lists():
     assert (stats().misses, stats().failures) == (1, 0)
     with pytest.raises(ValueError, match=r"dimension 0 of 'parts' as dynamic, but that has shape \[\]"):
         total(None, [torch.tensor(1.0)])
+
+
+Pair = collections.namedtuple("Pair", "first second")
+CONTAINERS = {
+    "dict": (lambda x: {"count": 1, "x": x}, lambda state: state["x"]),
+    "named tuple": (lambda x: Pair(None, x), lambda state: state.second),
+    "nested": (lambda x: [(1, x)], lambda state: state[0][1]),
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_the_tensors_in_any_container_are_in_the_key(path, kind):
+    (pack, unpack), log = CONTAINERS[kind], []
+
+    @slow_or_fast(mutates="state")
+    def double(state, *, tactic):
+        spend(tactic, log)
+        unpack(state).mul_(2)
+
+    with disttune.autotune(cache_path=path):
+        double(pack(x := rows(2)))
+    assert torch.equal(x, 2 * rows(2))
+    restart()
+    with disttune.autotune(False, path):
+        double(pack(rows(2))), double(pack(rows(3))), double(pack(rows(2).double()))
+    assert log[-3:] == ["fast", "slow", "slow"]
 
 
 def test_config_fields_take_argument_names():
