@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
+from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
@@ -93,30 +94,36 @@ def _autocast(t: Tensor, dtype: torch.dtype) -> Tensor:
     return t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
 
 
+def _save(ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+    # Each operand serves only the other's gradient, and a frozen weight shouldn't keep activations alive.
+    x, weight, _ = inputs
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+    return grad @ weight if for_x else None, grad.t() @ x if for_weight else None, grad.sum(0) if for_bias else None
+
+
 class _Differentiable(torch.autograd.Function):
     """A tactic's forward pass with torch's own products as its backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tactic: Tactic) -> Tensor:
-        # Each operand serves only the other's gradient, and a frozen weight shouldn't keep activations alive.
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        _save(ctx, (x, weight, bias))
         # Autograd forbids in-place changes to a view made in here, and some tactics return one.
         return RUNNER.forward([x, weight, bias], tactic=tactic).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        return (
-            grad @ weight if for_x else None,
-            grad.t() @ x if for_weight else None,
-            grad.sum(0) if for_bias else None,
-            None,
-        )
+        return *_gradients(ctx, grad), None
 
 
 class _InGraph(Op):
     """`linear` as a node of a compiled graph. Its shapes and gradients are those of torch's own call."""
+
+    formula = Formula(_gradients, _save)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         return linear(*args)

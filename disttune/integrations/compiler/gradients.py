@@ -16,6 +16,7 @@ from disttune.integrations.compiler.modes import (
     is_capturable,
 )
 from disttune.integrations.compiler.op import Formula, Op
+from disttune.integrations.compiler.outputs import is_plain_torch
 from disttune.integrations.compiler.trees import map_tensors, position_in, tensors_of, with_tensors
 from disttune.spec.memory import version_of
 
@@ -83,7 +84,9 @@ class _Derived(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, saved = ctx.op, iter(ctx.saved_tensors)
+        op = ctx.op
+        with _explained(f"{op.name!r} keeps all its arguments for its gradients. register_autograd can keep fewer."):
+            saved = iter(ctx.saved_tensors)
         # The views keep a tensor that was passed twice apart, and stay in the graph for second derivatives.
         with torch.enable_grad():
             values = [
@@ -94,7 +97,8 @@ class _Derived(torch.autograd.Function):
             ]
             with autocast_as(ctx.autocast), in_cuda_graphs(ctx.capturable):
                 outputs = tensors_of(_run_default(op, values))
-        if not any(output.requires_grad for output in outputs):
+        # A mask has no gradient, whereas a kernel hides one.
+        if not (any(output.requires_grad for output in outputs) or is_plain_torch(op, values)):
             raise RuntimeError(f"autograd can't see into the default tactic of {op.name!r}: use register_autograd")
         inputs, needed = tensors_of(values), ctx.needs_input_grad[1:]
         wanted = [tensor for tensor, needs in zip(inputs, needed, strict=True) if needs]
@@ -112,11 +116,17 @@ class _Derived(torch.autograd.Function):
 
 
 def _run_default(op: Op, values: Sequence[Any]) -> Any:
+    note = f"The default tactic of {op.name!r} was run for its gradients. register_autograd replaces that."
+    with _explained(note), constants_allowed():
+        return op.run_default(values)
+
+
+@contextlib.contextmanager
+def _explained(note: str) -> Iterator[None]:
     try:
-        with constants_allowed():
-            return op.run_default(values)
+        yield
     except Exception as error:
-        error.add_note(f"The default tactic of {op.name!r} was run for its gradients. register_autograd replaces that.")
+        error.add_note(note)
         raise
 
 
@@ -210,12 +220,15 @@ def _beside_default(op: Op, values: Sequence[Any], run: Run) -> Any:
         return copied, tensors_of([copied[index] for index in op.mutates])
 
     for_default, expected_writes = with_copies(values)
+    histories = [tensor.grad_fn for tensor in expected_writes]
     expected = _run_default(op, for_default)
     for_pick, writes = with_copies(map_tensors(Tensor.detach, values))
     result = run(for_pick)
     targets = tensors_of([values[index] for index in op.mutates])
-    for target, written, source in zip(targets, writes, expected_writes, strict=True):
-        target.copy_(_graft(written, source))
+    for target, written, source, history in zip(targets, writes, expected_writes, histories, strict=True):
+        # A write that the default keeps from autograd, as an optimiser's step does, may be to a leaf.
+        with torch.set_grad_enabled(source.grad_fn is not history):
+            target.copy_(_graft(written, source))
     outputs = [
         _graft(output, source) if (index := position_in(expected_writes, source)) is None else targets[index]
         for output, source in zip(tensors_of(result), tensors_of(expected), strict=True)

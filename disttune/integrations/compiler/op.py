@@ -30,6 +30,7 @@ class Op(ABC):
     mutates: Sequence[int] = ()
     scratch: Sequence[int] = ()
     formula: Formula | None = None
+    is_known_plain = False  # see is_plain_torch
 
     def __init__(self, name: str, version: str, parameter_names: Sequence[str], positional: int) -> None:
         self.name, self.version = name, version
@@ -59,6 +60,7 @@ class Op(ABC):
 _counters: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)
 _by_reference: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
 _latest: dict[str, Op] = {}
+_in_graphs: set[Op] = set()
 
 
 def _register(op: Op) -> str:
@@ -69,6 +71,11 @@ def _register(op: Op) -> str:
     reference = f"{source} {next(_counters[source])}"
     _by_reference[reference] = _latest[name] = op
     return reference
+
+
+def keep(op: Op) -> None:
+    """A graph holds only the reference, and would run a namesake if its own op were collected."""
+    _in_graphs.add(op)
 
 
 def find_op(reference: str) -> Op:

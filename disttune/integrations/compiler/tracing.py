@@ -5,7 +5,7 @@ from typing import Any
 
 from disttune.integrations.compiler.library import emit
 from disttune.integrations.compiler.modes import autocast_state, is_capturable
-from disttune.integrations.compiler.op import LOOK_UP, Op
+from disttune.integrations.compiler.op import LOOK_UP, Op, keep
 from disttune.integrations.compiler.outputs import with_result
 from disttune.integrations.compiler.plan import Plan, specialized, take_apart
 from disttune.integrations.compiler.trees import tensors_of
@@ -16,4 +16,5 @@ def trace(op: Op, values: Sequence[Any], tactic: Any = LOOK_UP) -> Any:
         return op.run_default(values)  # a subclass such as DTensor has rules for torch's ops only
     arguments, operands = take_apart(op, values)
     plan = with_result(op, Plan(arguments, specialized(tactic), autocast_state()), operands)
+    keep(op)
     return emit(op, plan, operands, capturable=is_capturable())

@@ -11,6 +11,11 @@ def leaves(*shapes):
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
+@torch.library.custom_op("disttune_tests::double", mutates_args=("out",))
+def double_into(x: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(2 * x)
+
+
 def hidden(tactic, value):
     """Autograd can't see into the fast tactic."""
     spend(tactic)
@@ -126,9 +131,50 @@ def test_function_transforms_and_forward_mode_get_the_default():
         assert torch.equal(forward_ad.unpack_dual(sine(forward_ad.make_dual(x, torch.ones(3)))).tangent, x.cos())
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_default_that_has_no_gradient_needs_no_formula(compiler, compiled):
+    mask = slow_or_fast()(lambda x, tactic: (x > 0).to(x.dtype))
+
+    def function(x):
+        return x * mask(x, tactic="fast")
+
+    x = torch.tensor([-1.0, 2.0], requires_grad=True)
+    torch.compile(function, fullgraph=True, backend="aot_eager", disable=not compiled)(x).sum().backward()
+    assert x.grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_default_that_hides_its_gradient_in_a_library_op_needs_a_formula(compiler, compiled):
+    @slow_or_fast()
+    def double(x, *, tactic):
+        double_into(x.detach(), out := torch.empty_like(x))
+        return out
+
+    function = torch.compile(lambda x: x + double(x, tactic="fast"), backend="aot_eager", disable=not compiled)
+    with pytest.raises(RuntimeError, match="use register_autograd"):
+        function(*leaves(2)).sum().backward()
+
+
+def test_a_pick_may_write_a_parameter_where_the_default_does():
+    @slow_or_fast(mutates="weight")
+    @torch.no_grad()
+    def step(weight, grad, *, tactic):
+        weight.sub_(grad)
+
+    weight = torch.nn.Parameter(torch.zeros(2))
+    step(weight, torch.ones(2)), step(weight, torch.ones(2), tactic="fast")
+    assert (weight.tolist(), weight.is_leaf) == ([-2, -2], True)
+
+
+def test_a_later_write_to_an_argument_names_the_op_that_kept_it():
+    y = slow_or_fast(name="op")(lambda x, tactic: x + 1)(x := leaves(2)[0].clone(), tactic="fast")
+    with pytest.raises(RuntimeError, match="'op' keeps all its arguments"):
+        x.add_(y).sum().backward()
+
+
 WEIGHT = torch.ones(2, requires_grad=True)
 WRONG = {
-    "use register_autograd": lambda x, tactic: x.detach() + 1,
+    "use register_autograd": lambda x, tactic: torch.from_numpy(x.detach().numpy() + 1),
     "pass it as an argument": lambda x, tactic: x * WEIGHT,
     "list it in mutates": lambda x, tactic: x.mul_(x),
 }

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import gc
 from dataclasses import dataclass
 
 import pytest
@@ -216,6 +217,26 @@ def test_a_program_says_which_op_is_missing_or_no_longer_fits(monkeypatch):
         program(rows(2))
 
 
+def test_a_program_keeps_its_own_op_when_a_namesake_follows():
+    def export(amount):
+        return torch.export.export(Calling(slow_or_fast()(lambda x, tactic: x * amount)), (rows(1),)).module()
+
+    programs = [export(2), export(3)]
+    gc.collect()
+    assert [program(rows(1))[0, 0].item() for program in programs] == [2, 3]
+
+
+def test_a_parameter_that_the_function_closes_over_never_loses_its_gradient():
+    weight = torch.nn.Parameter(torch.ones(4))
+    scale = slow_or_fast()(lambda x, tactic: x * weight)
+    with pytest.raises(RuntimeError, match="needs a gradient: pass it as an argument"):
+        traced(scale)(rows(2))
+    with torch.no_grad():
+        assert torch.equal(traced(scale)(rows(2)), rows(2))
+    torch.compile(lambda x: scale(x) + 1, backend="aot_eager")(rows(2)).sum().backward()
+    assert weight.grad.tolist() == [2] * 4
+
+
 UNTRACEABLE = {
     "describe them with register_fake": (lambda x, tactic: x + (x.clone().data_ptr() > 0),),
     "writes to an argument: list it in mutates": (lambda x, tactic: x.add_(1),),
@@ -259,3 +280,14 @@ def test_linear_runs_its_picks_in_a_graph_and_leaves_the_rest_to_torch(monkeypat
     assert log == ["transposed"]
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(torch.autograd.grad(actual, inputs), torch.autograd.grad(expected, inputs))
+
+
+def test_the_input_of_a_frozen_linear_may_be_written_afterwards():
+    def function(op, x, weight):
+        hidden = x * 2
+        hidden += op(hidden, weight)
+        return hidden.sum()
+
+    x, weight = torch.randn(3, 4, requires_grad=True), torch.randn(4, 4)
+    results = traced(function)(linear, x, weight), function(F.linear, x, weight)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in results))
