@@ -53,7 +53,7 @@ class DynamicTensorSpec:
 
 
 def _check_spec(input_idx: Any, dim_idx: Any, buckets: Any) -> None:
-    inputs, dims = _indexes(input_idx, "input_idx"), _indexes(dim_idx, "dim_idx")
+    inputs, dims = _indexes(_unnamed(input_idx), "input_idx"), _indexes(dim_idx, "dim_idx")
     if not inputs or len(inputs) != len(dims):
         raise ValueError(
             f"input_idx and dim_idx must be two ints, or two tuples of equal length, not {input_idx!r} and {dim_idx!r}"
@@ -78,7 +78,7 @@ class ConstraintSpec:
     infer_shape: Callable[[Any], int]
 
     def __post_init__(self) -> None:
-        _indexes((self.input_idx, self.dim_idx), "input_idx and dim_idx")
+        _indexes((_unnamed(self.input_idx), self.dim_idx), "input_idx and dim_idx")
         if not callable(self.infer_shape):
             raise TypeError(f"infer_shape must be a function, not {self.infer_shape!r}")
 
@@ -133,6 +133,26 @@ def _indexes(value: Any, name: str) -> tuple[int, ...]:
         raise TypeError(f"{name} must be ints, not {value!r}") from None
 
 
+def _unnamed(input_idx: Any) -> Any:
+    """With 0 for each argument name. `tunable` turns those into indexes before it makes a config."""
+    if isinstance(input_idx, tuple | list):
+        return [0 if isinstance(item, str) else item for item in input_idx]
+    return 0 if isinstance(input_idx, str) else input_idx
+
+
+def _specs_of(kind: type) -> Callable[[Any, str], tuple[Any, ...]]:
+    as_tuple = _tuple_of(kind)
+
+    def check(value: Any, name: str) -> tuple[Any, ...]:
+        specs = as_tuple(value, name)
+        for spec in specs:
+            if type(spec.input_idx) is not int:
+                _indexes(spec.input_idx, "outside tunable(), input_idx")
+        return specs
+
+    return check
+
+
 def _tuple_of(*kinds: type) -> Callable[[Any, str], tuple[Any, ...]]:
     def check(value: Any, name: str) -> tuple[Any, ...]:
         items = tuple(value) if isinstance(value, _COLLECTIONS) else (value,)
@@ -171,8 +191,8 @@ def _optional_function(value: Any, name: str) -> Any:
 
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "dynamic_tensor_specs": _tuple_of(DynamicTensorSpec),
-    "constraint_specs": _tuple_of(ConstraintSpec),
+    "dynamic_tensor_specs": _specs_of(DynamicTensorSpec),
+    "constraint_specs": _specs_of(ConstraintSpec),
     "tune_max_num_tokens": _optional_limit,
     "tensor_initializers": _initializers,
     "inputs_pre_hook": _optional_function,

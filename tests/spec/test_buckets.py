@@ -127,7 +127,9 @@ def test_too_many_profiles_are_refused_before_any_is_built():
     [
         (lambda: DynamicTensorSpec((0, 1), (0,)), ValueError, "equal length"),
         (lambda: DynamicTensorSpec((), ()), ValueError, "equal length"),
-        (lambda: DynamicTensorSpec("x", 0), TypeError, "input_idx"),
+        (lambda: DynamicTensorSpec(0.5, 0), TypeError, "input_idx"),
+        (lambda: TuningConfig(dynamic_tensor_specs=[DynamicTensorSpec("x", 0)]), TypeError, "input_idx"),
+        (lambda: TuningConfig(constraint_specs=[ConstraintSpec("x", 0, len)]), TypeError, "input_idx"),
         (lambda: DynamicTensorSpec(0, 0, (1.5,)), TypeError, "gen_tuning_buckets"),
         (lambda: DynamicTensorSpec(0, 0, (-1,)), ValueError, "negative"),
         (lambda: DynamicTensorSpec(0, 0, (), 3), TypeError, "map_to_tuning_buckets"),

@@ -34,7 +34,7 @@ def config_from(parameters: Parameters, dynamic: Any, fields: Mapping[str, Any])
         return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
 
     def with_indexes(spec: Any, kind: type, option: str) -> Any:
-        """A spec's class takes no names, so a tuple of its arguments may stand for it."""
+        """A tuple of a spec's arguments may stand for it."""
         if isinstance(spec, kind):
             spec = tuple(vars(spec).values())
         if not isinstance(spec, tuple) or not spec:

@@ -203,6 +203,22 @@ def test_config_fields_take_argument_names():
     assert [(entry.tactic, entry.strategy) for entry in entries()] == [("fast", "independent")] * 2
 
 
+def test_specs_take_argument_names():
+    @slow_or_fast(
+        dynamic_tensor_specs=[disttune.DynamicTensorSpec(("x", "y"), (0, 0), (1, 2))],
+        constraint_specs=[disttune.ConstraintSpec("out", 0, lambda shapes: 2 * shapes[1][0])],
+        mutates="out",
+        name="op",
+    )
+    def join(out, x, y, *, tactic):
+        spend(tactic)
+        torch.cat([x, y], out=out)
+
+    tuned(join, rows(6), rows(3), rows(3))
+    assert [shape[1:] for shape in shapes()] == [((count, 4),) * 2 for count in (1, 2, 3)]
+    assert {entry.tactic for entry in entries()} == {"fast"}
+
+
 def plain(x, *, tactic):
     return x
 
