@@ -41,10 +41,8 @@ def with_disttune(folder: Path, cache: Path, ranks: int) -> tuple[float, float]:
     rejected = sum(failure["kind"] == "VerificationError" for item in evidence for failure in item["failures"])
     verified = sum(item["verified"] for item in evidence)
     print(f"  {compiled_in(folder / 'tune')} compiled, {len(evidence)} picks, {verified} verified, {rejected} rejected")
-    serve = [*DISTTUNE, "run", "--strict", "--cache", cache, JOBS / "fla_steady.py", folder / "ours.pt"]
-    first_s, _ = run(serve, folder / "run")
-    print(f"disttune run: first step {first_s:.1f} s, {compiled_in(folder / 'run')} compiled")
-    print(f"  steady step {1e3 * torch.load(folder / 'ours.pt')[0]:.3f} ms", flush=True)
+    first_s, _ = run([*DISTTUNE, "run", "--strict", "--cache", cache, JOBS / "fla_job.py"], folder / "run")
+    print(f"disttune run: first step {first_s:.1f} s, {compiled_in(folder / 'run')} compiled", flush=True)
     return ours
 
 
@@ -54,13 +52,10 @@ def compare_cold_start(folder: Path, ours: tuple[float, float]) -> None:
     print(f"python: first step {plain[0]:.1f} s ({ratios[0]:.1f}x), whole command {plain[1]:.1f} s ({ratios[1]:.1f}x)")
 
 
-def compare_steady_state(folder: Path) -> None:
+def compare_steady_state(folder: Path, cache: Path) -> None:
     """Triton's tuner makes its own picks, among kernels that are compiled already."""
-    run([JOBS / "fla_steady.py", folder / "plain.pt"], folder / "tune")
-    (our_s, actual), (plain_s, expected) = (torch.load(folder / name) for name in ("ours.pt", "plain.pt"))
-    errors = [((a.float() - e.float()).norm() / e.float().norm()).item() for a, e in zip(actual, expected, strict=True)]
-    print(f"python: steady step {1e3 * plain_s:.3f} ms ({plain_s / our_s:.3f}x)")
-    print(f"relative difference of the output and the gradients: {', '.join(f'{error:.1e}' for error in errors)}")
+    command = [sys.executable, *DISTTUNE, "run", "--strict", "--cache", cache, JOBS / "fla_steady.py"]
+    subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": str(folder / "tune")}, check=True, timeout=900)
 
 
 def main() -> None:
@@ -70,8 +65,9 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a new file, in which to keep disttune's cache")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        ours = with_disttune(Path(name), options.cache or Path(name, "cache.json"), options.ranks)
-        compare_steady_state(Path(name))
+        cache = options.cache or Path(name, "cache.json")
+        ours = with_disttune(Path(name), cache, options.ranks)
+        compare_steady_state(Path(name), cache)
         if not options.quick:
             compare_cold_start(Path(name), ours)
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"

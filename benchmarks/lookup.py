@@ -27,6 +27,11 @@ class Addmm(disttune.TunableRunner):
         return torch.addmm(bias, x, w, alpha=self.alpha)
 
 
+@disttune.tunable(tactics=["only"], dynamic={"x": 0})
+def nothing(x, w, bias, *, tactic):
+    return x
+
+
 def new_config() -> TuningConfig:
     rows = DynamicTensorSpec(0, 0, (1, 8, 64), lambda size: disttune.next_positive_power_of_2(size))
     return TuningConfig(dynamic_tensor_specs=(rows,))
@@ -38,6 +43,7 @@ def main() -> None:
     tuner, runners, config = disttune.AutoTuner.get(), [Addmm()], new_config()
     with disttune.autotune():
         tuner.choose_one("addmm", runners, config, inputs)
+        nothing(*inputs)
     table = {tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs]): 0}
 
     cases = {
@@ -45,6 +51,7 @@ def main() -> None:
         "hit": lambda: tuner.choose_one("addmm", runners, config, inputs),
         "making a runner and a config": lambda: ([Addmm()], new_config()),
         "making them, and a hit": lambda: tuner.choose_one("addmm", [Addmm()], new_config(), inputs),
+        "an empty tunable function": lambda: nothing(*inputs),
     }
     # Interleaved, so that a noisy moment falls on all cases alike.
     rounds = [[timeit.timeit(case, number=CALLS) for case in cases.values()] for _ in range(REPEATS)]

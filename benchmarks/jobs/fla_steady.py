@@ -1,18 +1,24 @@
-"""Runs `fla_job.py`, then times many more steps. Saves the median step, the output and the gradients to argv[1]."""
+"""Runs `fla_job.py` under `disttune run`, and then compares many more steps with those under Triton's own tuner.
+
+The two take turns in one process, as the step is bound by the host, whose speed differs from process to process.
+"""
 
 import runpy
 import statistics
-import sys
 import time
 from pathlib import Path
 
 import torch
 
-STEPS = 300
+from disttune.integrations.triton import install, uninstall
+
+ROUNDS, STEPS = 60, 10
 
 job = runpy.run_path(str(Path(__file__).with_name("fla_job.py")))
-inputs, times_s = [job[name] for name in "qkv"], []
-for _ in range(STEPS):
+inputs = [job[name] for name in "qkv"]
+
+
+def step() -> tuple[float, list[torch.Tensor]]:
     for tensor in inputs:
         tensor.grad = None
     torch.cuda.synchronize()
@@ -20,5 +26,18 @@ for _ in range(STEPS):
     out = job["chunk_gla"](*inputs, job["gate"])[0]
     out.sum().backward()
     torch.cuda.synchronize()
-    times_s.append(time.perf_counter() - start)
-torch.save((statistics.median(times_s), [out.detach(), *(tensor.grad for tensor in inputs)]), sys.argv[1])
+    return time.perf_counter() - start, [out.detach().float(), *(tensor.grad.float() for tensor in inputs)]
+
+
+times_s: dict[str, list[float]] = {"triton": [], "disttune": []}
+results = {}
+for _ in range(ROUNDS):
+    for name, switch in (("triton", uninstall), ("disttune", install)):
+        switch()
+        _, results[name] = step()  # Triton tunes in the first round, and fla-core has it store the picks
+        times_s[name] += [step()[0] for _ in range(STEPS)]
+
+theirs, ours = (1e3 * statistics.median(times) for times in times_s.values())
+print(f"steady step: {ours:.3f} ms, against {theirs:.3f} ms under Triton's tuner ({theirs / ours:.3f}x)")
+errors = (((own - plain).norm() / plain.norm()).item() for plain, own in zip(*results.values(), strict=True))
+print(f"relative difference of the output and the gradients: {', '.join(f'{error:.1e}' for error in errors)}")
