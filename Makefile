@@ -16,19 +16,18 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-# No real clock decides these, so they run beside the others, on what those leave of the cores.
+# The tests come in three sets. These start many ranks, which fill the cores, so they run alone.
+COMMANDS := tests/cli tests/launch tests/test_install.py
+# These keep one core busy and no real clock decides them, so they run beside the rest, which mostly wait.
 UNTIMED := tests/comm/test_schedules.py tests/integrations/tunable tests/search tests/spec
 
-.PHONY: test lint test-timed test-untimed test-unit test-triton test-mpi demo venv clean
+.PHONY: test lint test-commands test-untimed test-rest test-triton test-mpi demo venv clean
 
-test: lint
-	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-timed test-untimed
-
-test-timed:
-	$(MAKE) --no-print-directory --jobs=1 test-unit test-triton test-mpi
-
-test-untimed: $(INSTALLED)
-	nice $(BIN)/python -m pytest -p no:cacheprovider $(UNTIMED)
+test: $(INSTALLED)
+	$(BIN)/python -m compileall -q disttune  # for hundreds of ranks, even where Python is told not to cache
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target lint test-triton
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-rest test-untimed
+	$(MAKE) --no-print-directory --jobs=1 test-commands test-mpi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -36,8 +35,14 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-unit: $(INSTALLED)
-	$(BIN)/python -m pytest -m "not mpi" $(UNTIMED:%=--ignore=%)
+test-commands: $(INSTALLED)
+	$(BIN)/python -m pytest $(COMMANDS)
+
+test-untimed: $(INSTALLED)
+	nice $(BIN)/python -m pytest -p no:cacheprovider $(UNTIMED)
+
+test-rest: $(INSTALLED)
+	$(BIN)/python -m pytest -m "not mpi" $(addprefix --ignore=,$(COMMANDS) $(UNTIMED))
 
 # The interpreter has to be chosen before Triton is imported, so these get processes of their own.
 test-triton: export TRITON_INTERPRET := 1
