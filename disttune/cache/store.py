@@ -1,10 +1,9 @@
 """Reading and saving a cache file, safely beside other jobs."""
 
-import gc
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import read_journals
 from disttune.cache.locks import locked
 from disttune.cache.records import checked_lines, entry_lines
+from disttune.collector import gc_paused
 
 AnyPath = str | os.PathLike[str]
 Withdrawn = Collection[tuple[Slot, str]]  # entries to remove, unless another tuning has taken the slot since
@@ -117,7 +117,7 @@ def _load(path: Path, data: bytes | None, *, strict: bool = False) -> tuple[dict
     held: dict[Slot, Entry] = {}
     if data is None:
         return held, False
-    with _collector_paused():
+    with gc_paused():
         entries, damage = document.parse(path, data)
     if damage and strict:
         raise CacheError(f"{path}: {damage}")
@@ -125,18 +125,6 @@ def _load(path: Path, data: bytes | None, *, strict: bool = False) -> tuple[dict
         warn_once(f"{path}: {damage}; good entries found in it: {len(entries):,}")
     merge_into(held, entries)
     return held, damage is not None
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing makes millions of containers and no cycles, which the collector would search again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _render(path: Path, held: dict[Slot, Entry], added: list[Entry]) -> bytes:

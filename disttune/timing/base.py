@@ -1,6 +1,5 @@
 """What all timers have in common."""
 
-import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -107,15 +106,3 @@ def device_loss_first() -> Iterator[None]:
         if cause is None or cause is error:
             raise
         raise cause from cause.__cause__
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """Hold off the cycle collector, whose pauses would land in samples."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -10,7 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
-from disttune.timing.base import Launch, gc_paused
+from disttune.collector import gc_paused
+from disttune.timing.base import Launch
 from disttune.timing.delay import StreamLike, as_torch_stream
 from disttune.timing.flush import BENCH_FLUSH_BYTES, L2Flush
 from disttune.timing.host import HostTimer

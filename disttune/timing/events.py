@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from disttune.timing.base import Before, DeviceLostError, Launch, Timer, current_device, gc_paused, raise_if_lost
+from disttune.collector import gc_paused
+from disttune.timing.base import Before, DeviceLostError, Launch, Timer, current_device, raise_if_lost
 from disttune.timing.flush import L2Flush
 from disttune.timing.gate import Gate, make_gate
 from disttune.timing.graphs import Graphs

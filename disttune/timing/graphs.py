@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import torch
 
-from disttune.timing.base import Launch, gc_paused
+from disttune.collector import gc_paused
+from disttune.timing.base import Launch
 
 _CAPTURE_MODE_RELAXED = 2
 

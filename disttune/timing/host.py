@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from disttune.timing.base import Before, Launch, Timer, gc_paused, raise_if_lost
+from disttune.collector import gc_paused
+from disttune.timing.base import Before, Launch, Timer, raise_if_lost
 
 # Below this, one launch is mostly clock jitter and cold caches, so a sample is the mean of a loop.
 SHORT_NS = 100_000
