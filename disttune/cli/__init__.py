@@ -1,16 +1,23 @@
 """The command line. Parsing and `--help` don't import torch."""
 
+import importlib
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from disttune.cli.options import parse_run_options, parse_tune_options
 from disttune.cli.terminal import UsageError, refuse
 
-_USAGE = """usage: disttune COMMAND [options] script.py [its arguments]
+_USAGE = """usage: disttune COMMAND [options] ...
 
-  tune  run a script on every rank, and tune its ops
-  run   run a script with the picks of a cache file, and tune nothing
+  tune    run a script on every rank, and tune its ops
+  run     run a script with the picks of a cache file, and list its misses
+  show    list the picks of a cache file
+  report  write a cache file's picks, ranks and failures as one HTML page
+  diff    compare two cache files
+  merge   join cache files
+  pin     force a tactic for an op, or for one bucket
+  doctor  check the launcher, MPI, GPUs and timers, and say what to fix
 
 disttune COMMAND --help lists a command's options."""
 
@@ -48,4 +55,17 @@ def _run(arguments: list[str], prog: str) -> int:
     return run(options)
 
 
-_COMMANDS = {"tune": _tune, "run": _run}
+def _in_module(name: str) -> Callable[[list[str], str], int]:
+    return lambda arguments, prog: importlib.import_module(f"disttune.cli.{name}").main(arguments, prog)
+
+
+_COMMANDS = {
+    "tune": _tune,
+    "run": _run,
+    "show": _in_module("show_command"),
+    "report": _in_module("report.command"),
+    "diff": _in_module("diff_command"),
+    "merge": _in_module("merge_command"),
+    "pin": _in_module("pin_command"),
+    "doctor": _in_module("doctor.command"),
+}

@@ -44,7 +44,7 @@ class TuneOptions(ScriptOptions):
 Options = TypeVar("Options", bound=ScriptOptions)
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
@@ -76,9 +76,9 @@ def parse_run_options(arguments: Sequence[str], prog: str) -> RunOptions:
     return _parse(parser, arguments, RunOptions)
 
 
-def _script_parser(prog: str, description: str) -> _Parser:
+def _script_parser(prog: str, description: str) -> Parser:
     usage = "%(prog)s [options] script.py [its arguments]"
-    parser = _Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
+    parser = Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
     add = parser.add_argument
     add("--cache", metavar="PATH", default="disttune-cache.json", help="the cache file (default: %(default)s)")
     add("--no-triton", dest="triton", action="store_false", help="leave @triton.autotune kernels to Triton")
@@ -86,7 +86,7 @@ def _script_parser(prog: str, description: str) -> _Parser:
     return parser
 
 
-def _parse(parser: _Parser, arguments: Sequence[str], kind: type[Options]) -> Options:
+def _parse(parser: Parser, arguments: Sequence[str], kind: type[Options]) -> Options:
     parsed = vars(parser.parse_args(arguments))
     command = parsed.pop("command")
     flags = list(arguments[: len(arguments) - len(command)])
