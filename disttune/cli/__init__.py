@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
+from disttune.cache import CacheError
 from disttune.cli.options import parse_run_options, parse_tune_options
 from disttune.cli.terminal import UsageError, refuse
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
         if command not in _COMMANDS:
             raise UsageError(f"{f'unknown command {command!r}' if command else 'no command'}: see disttune --help")
         return _COMMANDS[command](arguments, prog or f"disttune {command}")
-    except UsageError as error:
+    except (UsageError, CacheError) as error:
         return refuse(str(error), status=2)
 
 

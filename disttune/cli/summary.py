@@ -1,14 +1,14 @@
 """The closing table."""
 
 import sys
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from disttune.cache import Entry, describe_tactic
+from disttune.cache import Entry
+from disttune.cli.rows import bucket_text, duration_text, figure, pick_text, row_order
 from disttune.cli.terminal import printable
 from disttune.tuner.ledger import Ledger
 
@@ -18,7 +18,7 @@ _PIPE_WIDTH = 400  # wide enough that nothing wraps in a log
 
 
 def print_summary(ledger: Ledger, cache: str, ranks: int) -> None:
-    entries = sorted(ledger.entries.values(), key=_row_order)
+    entries = sorted(ledger.entries.values(), key=row_order)
     # Open MPI makes a rank's stdout a terminal even when the job's output goes to a log, but not its stderr.
     on_terminal = sys.stdout.isatty() and sys.stderr.isatty()
     console = Console(file=sys.stdout, force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
@@ -31,11 +31,6 @@ def print_summary(ledger: Ledger, cache: str, ranks: int) -> None:
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
     sys.stdout.write(text.encode(console.encoding, "replace").decode(console.encoding))
     sys.stdout.flush()
-
-
-def _row_order(entry: Entry) -> tuple[Any, ...]:
-    key = entry.key
-    return key.op, key.runners, key.inputs, key.options, key.shapes[::-1], entry.environment, entry.rank or 0
 
 
 def _table(entries: list[Entry], ledger: Ledger) -> Table:
@@ -53,31 +48,9 @@ def _table(entries: list[Entry], ledger: Ledger) -> Table:
 
 
 def _cells(entry: Entry, ledger: Ledger) -> tuple[str, ...]:
-    time_us, default_us = _figure(entry, "time_us"), _figure(entry, "default_us")
+    time_us, default_us = figure(entry, "time_us"), figure(entry, "default_us")
     gain = f"{default_us / time_us:.2f}x" if time_us and default_us else "-"
-    return entry.key.op, _bucket(entry), _pick(entry), _duration(time_us), gain, _notes(entry, ledger)
-
-
-def _bucket(entry: Entry) -> str:
-    shapes = ("x".join("*" if size < 0 else str(size) for size in shape) for shape in entry.key.shapes if shape)
-    kinds = dict.fromkeys(kind for kind in entry.key.inputs.split(", ") if kind not in ("None", "_"))
-    return " ".join(filter(None, (", ".join(shapes), ", ".join(kinds), entry.key.options)))
-
-
-def _pick(entry: Entry) -> str:
-    tactic = "default" if entry.tactic == -1 else describe_tactic(entry.tactic)
-    return tactic if len(entry.key.runners) == 1 else f"{entry.runner} {tactic}"
-
-
-def _figure(entry: Entry, name: str) -> float | None:
-    value = entry.evidence.get(name)  # from a file, it can be anything
-    return value if isinstance(value, int | float) and 0 < value < 1e18 else None
-
-
-def _duration(time_us: float | None) -> str:
-    if time_us is None:
-        return "-"
-    return f"{time_us:.1f} us" if time_us < 10_000 else f"{time_us / 1000:.1f} ms"
+    return entry.key.op, bucket_text(entry), pick_text(entry), duration_text(time_us), gain, _notes(entry, ledger)
 
 
 def _notes(entry: Entry, ledger: Ledger) -> str:
