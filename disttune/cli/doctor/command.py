@@ -1,0 +1,43 @@
+"""`doctor`: its options."""
+
+import signal
+
+from disttune.cli.doctor.examination import RankExamination, examine_alone
+from disttune.cli.doctor.setbacks import bad_variables
+from disttune.cli.options import Parser, _number
+from disttune.comm import DistributedError
+from disttune.comm.launcher import Launch, detect_launch
+from disttune.log import logger
+
+_LONGEST_TIMEOUT_S = 86_400.0  # the system's timers overflow long before a float does
+
+
+def main(arguments: list[str], prog: str) -> int:
+    parser = Parser(
+        prog=prog,
+        description="Check the launcher, MPI, GPUs and timers, and say what to fix. Run it alone, or as your job is "
+        "run: mpirun -n 8 python -m disttune doctor. The exit status is 1 if there are problems.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=_number(float, 0.1), default=30.0, help="for a rank (default: 30)"
+    )
+    timeout_s = min(parser.parse_args(arguments).timeout, _LONGEST_TIMEOUT_S)
+    # There is nothing to save, and Python's own handler doesn't run inside MPI.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    was_disabled, logger.disabled = logger.disabled, True  # the report says it all, and once
+    try:
+        return _examine(timeout_s)
+    finally:
+        logger.disabled = was_disabled
+        signal.signal(signal.SIGINT, handler)
+
+
+def _examine(timeout_s: float) -> int:
+    try:
+        launch = detect_launch()
+    except DistributedError as error:
+        return examine_alone(Launch("unknown"), timeout_s, bad_variables(str(error)))
+    if launch.launcher == "none":
+        return examine_alone(launch, timeout_s)
+    return RankExamination(launch, timeout_s).run()
