@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from disttune import ops as ops
     from disttune.comm import Communicator, DistributedError, Mapping, MPIDist, TorchDist
     from disttune.integrations.decorator import tunable
+    from disttune.ops.module import tune_module
     from disttune.search import Measurement, TuningResult, race
     from disttune.spec import (
         ConstraintSpec,
@@ -55,10 +56,11 @@ __all__ = [
     "next_positive_power_of_2",
     "race",
     "tunable",
+    "tune_module",
 ]
 
 # Searched in this order, so that a name that doesn't need torch never imports it.
-_PACKAGES = ("search", "comm", "spec", "timing", "tuner", "integrations.decorator")
+_PACKAGES = ("search", "comm", "spec", "timing", "tuner", "integrations.decorator", "ops.module")
 
 
 def __getattr__(name: str) -> Any:
