@@ -7,6 +7,7 @@ from disttune.comm.errors import DistributedError, name_ranks
 from disttune.comm.mapping import Mapping
 from disttune.comm.meeting import Apart, Meeting, Together
 from disttune.comm.mpi import MPIDist
+from disttune.comm.peers import Peers
 from disttune.comm.post import Address, Post
 from disttune.comm.torch_dist import TorchDist
 
@@ -19,6 +20,7 @@ __all__ = [
     "MPIDist",
     "Mapping",
     "Meeting",
+    "Peers",
     "Post",
     "Together",
     "TorchDist",

@@ -49,6 +49,7 @@ class Communicator:
         members = self._channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
         self._processes: tuple[str, ...] = tuple(process for process, _ in members)
         self._hosts: tuple[str, ...] = tuple(host for _, host in members)
+        self._everyone = " ".join(self._processes)  # a name for all of them together
 
     @property
     def rank(self) -> int:

@@ -3,6 +3,7 @@
 import datetime
 import os
 import socket
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -34,6 +35,13 @@ class TorchDist(Communicator):
         members = tuple(dist.get_process_group_ranks(given))
         transport = _private_transport(given.get_group_store(), members, mapping, dist.get_rank() == 0)
         super().__init__(transport, mapping, timeout_s, grace_s)
+        self._members, self._world = members, weakref.ref(dist.distributed_c10d._get_default_group())
+
+    def _torch_ranks(self) -> tuple[int, ...]:
+        """Each rank's number in torch's default group. Empty once the program has started another one."""
+        import torch.distributed as dist
+
+        return self._members if self._world() is dist.group.WORLD else ()
 
 
 def meet_at_store(host: str, port: int, mapping: Mapping, timeout_s: float, grace_s: float | None) -> Communicator:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from disttune.comm import Apart, Channel, DistributedError, Meeting, Together
+from disttune.comm import Apart, Channel, DistributedError, Meeting, Peers, Together
 from disttune.comm.errors import list_by_state
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.identity import digest
@@ -19,6 +19,7 @@ from disttune.tuner.call import Call
 from disttune.tuner.contest import Contest
 from disttune.tuner.context import Context
 from disttune.tuner.guard import random_state_kept
+from disttune.tuner.shares import SharingRunner
 from disttune.tuner.team import Team
 from disttune.tuner.workbench import Workbench
 
@@ -30,10 +31,13 @@ def tune_call(call: Call, context: Context) -> bool:
     _check_indexes(call)
     config, state = call.config, context.state
     strategy = Strategy.MERGE if config.collective else config.distributed_tuning_strategy or context.settings.strategy
+    outer = state.benches[-1] if state.benches else None
+    if isinstance(config.comm, Peers) and not config.comm.have_met(state.comm):
+        _check_caller(outer, call)
+        config.comm.meet(state.comm)
     group = state.group_of(config)
     bench = Workbench(call, context, strategy or Strategy.INDEPENDENT, group)
     picks = {bucket: bench.settled_pick(bucket) for bucket in bench.space.buckets()}
-    outer = state.benches[-1] if state.benches else None
     if not bench.lockstep and None in picks.values():
         with _working(bench):
             for bucket in [bucket for bucket, pick in picks.items() if pick is None]:
@@ -43,10 +47,8 @@ def tune_call(call: Call, context: Context) -> bool:
     is_strict = strategy in _STRICT and len(group) > 1
     if not missing and (outer is not None or not is_strict):
         return not is_strict
-    if outer is not None and bench.lockstep and not outer.lockstep:
-        raise DistributedError(
-            f"{outer.call.op!r} calls the collective op {call.op!r}, so it needs collective=True too"
-        )
+    if bench.lockstep:
+        _check_caller(outer, call)
     # Inside another op's tactic, the other ranks are busy with tactics of their own.
     if len(group) == 1 or bench.strategy is Strategy.INDEPENDENT or (outer is not None and not bench.lockstep):
         _run(bench, None, missing, context.budget.left_s)
@@ -57,12 +59,24 @@ def tune_call(call: Call, context: Context) -> bool:
     return not is_strict
 
 
+def _check_caller(outer: Workbench | None, call: Call) -> None:
+    if outer is not None and not outer.lockstep:
+        raise DistributedError(
+            f"{outer.call.op!r} calls the collective op {call.op!r}, so it needs collective=True too"
+        )
+
+
 def _tune_strictly(bench: Workbench, picks: dict[Bucket, Any]) -> None:
     call, context = bench.call, bench.context
     kind = "collective" if bench.lockstep else bench.strategy.name
     doing = f"tuning {call.op!r} ({kind}, {len(bench.space.current)} dynamic)"
     meeting, current = context.session.meeting(call.config), bench.space.current
-    together = meeting.summon(doing, (picks, current, context.budget.left_s))
+    sharing = call.runners[0] if isinstance(call.runners[0], SharingRunner) else None
+    share = None if sharing is None else sharing.share_of(call.inputs, **call.kwargs)
+    together = meeting.summon(doing, (picks, current, share, context.budget.left_s))
+    if sharing is not None:
+        shares = (theirs for _, _, theirs, _ in together.notes)
+        sharing.check_shares(dict(zip(together.channel.members, shares, strict=True)))
     views: dict[Bucket, set[Any]] = {}
     for their_picks, *_ in together.notes:
         for bucket, pick in their_picks.items():
@@ -70,7 +84,7 @@ def _tune_strictly(bench: Workbench, picks: dict[Bucket, Any]) -> None:
     # Every rank reads the same notes, and so comes to the same list.
     if unsettled := sorted(bucket for bucket, seen in views.items() if None in seen or len(seen) > 1):
         _run(bench, together.channel, unsettled, min(left_s for *_, left_s in together.notes))
-    if bench.lockstep and len({bucket for _, bucket, _ in together.notes}) > 1:
+    if bench.lockstep and len({bucket for _, bucket, *_ in together.notes}) > 1:
         _insist_on_one_pick(bench, meeting, doing)
 
 

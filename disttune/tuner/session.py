@@ -16,6 +16,7 @@ from disttune.tuner.ledger import Ledger
 from disttune.tuner.profiling_cache import read_existing
 from disttune.tuner.settings import Settings, joint_settings
 from disttune.tuner.state import TunerState
+from disttune.tuner.table import place_of
 
 
 class Session:
@@ -133,6 +134,8 @@ class Session:
             raise answer
         settings, shared, own = answer
         entries = [*(pickle.loads(shared) if isinstance(shared, bytes) else shared), *own]
+        if self.comm.world_size == 1:  # one rank alone must not part with a pick that an op's own group runs together
+            entries = [entry for entry in entries if not self._state.table.has_agreed_entry(place_of(entry))]
         self._state.table.put(entries)
         if self.comm.rank != 0:
             self._synced = {entry.slot: entry for entry in entries}
@@ -168,6 +171,7 @@ class Session:
 
     def _tally(self, accepted: list[set[str]]) -> dict[str, frozenset[str]]:
         by_rank = list(zip(self.comm._processes, accepted, strict=True))
+        by_rank.append((self.comm._everyone, set.intersection(*accepted)))
         return {name: frozenset(p for p, names in by_rank if name in names) for name in set().union(*accepted)}
 
     def _leave(self) -> None:

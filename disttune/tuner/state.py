@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from disttune.comm import Communicator
+from disttune.comm import Communicator, Peers
 from disttune.comm.mapping import Mapping, tensor_parallel_group
 from disttune.log import Notices
 from disttune.spec import TuningConfig
@@ -36,10 +36,14 @@ class TunerState:
         self.table.invalidate()
 
     def comm_of(self, config: TuningConfig) -> Communicator:
+        if isinstance(config.comm, Peers):
+            return config.comm.communicator(self.comm)
         if config.comm is not None and not isinstance(config.comm, Communicator):
             raise TypeError(f"TuningConfig's comm must be an MPIDist or TorchDist, not {type(config.comm).__name__}")
         return config.comm or self.comm
 
     def group_of(self, config: TuningConfig) -> tuple[str, ...]:
         """The processes that tune an op together."""
+        if isinstance(config.comm, Peers):
+            return config.comm.processes(self.comm)
         return self._group if config.comm is None else self.comm_of(config)._processes

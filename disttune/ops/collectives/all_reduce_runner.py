@@ -1,0 +1,86 @@
+"""What the tuner sees of `all_reduce`.
+
+It keeps its buckets to itself: `tuning_buckets` would replace those of a `DynamicTensorSpec`, and counts tokens.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttune.ops.collectives import reductions
+from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
+from disttune.spec import FALLBACK, FakeTensor, TuningConfig, next_positive_power_of_2
+from disttune.tuner import AutoTuner
+from disttune.tuner.call import Call
+
+OP_NAME = "disttune::all_reduce"
+MIN_ELEMENTS = 1 << 10  # Up to here, only the latency counts.
+MAX_ELEMENTS = 1 << 24  # From here, only the bandwidth.
+
+_DTYPES = frozenset(
+    (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8)
+)
+
+
+class AllReduceRunner(GroupRunner):
+    version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        super().__init__(group, device_type)
+        self.config = TuningConfig(
+            collective=True, comm=self.peers, tensor_initializers=((0, _small_numbers),), key_ignore=("elements",)
+        )
+
+    def run(self, x: Tensor) -> Tensor:
+        count = x.numel()
+        if not count:
+            return x.new_empty(x.shape)
+        tactic = self._pick(x, count) if self.backend and x.dtype in _DTYPES else FALLBACK
+        return reductions.reduced(tactic, x, self.group, self.backend, in_place=False)
+
+    def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[reductions.Reduction]:
+        nbytes = inputs[0].shape[0] * inputs[0].dtype.itemsize
+        # NCCL runs a group's collectives one after the other, where gloo has threads for them.
+        counts = [] if self.backend == "nccl" else reductions.chunk_counts(nbytes)
+        return [FALLBACK, *reductions.algorithms(self.backend, self.size, nbytes), *map(reductions.Chunked, counts)]
+
+    def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
+        return reductions.reduced(tactic, inputs[0], self.group, self.backend, in_place=False)
+
+    def share_of(self, inputs: Sequence[Any], **kwargs: Any) -> str:
+        return f"{kwargs['elements']} elements of {inputs[0].dtype}"
+
+    def check_shares(self, shares: dict[int, str]) -> None:
+        check_equal(shares, OP_NAME)
+
+    def _pick(self, x: Tensor, count: int) -> Any:
+        tuner, bucket = AutoTuner.get(), bucket_of(count)
+        if tuner._is_tuning(OP_NAME):
+            self._tune_down_from(bucket, x, tuner)
+        # A mere description is looked up, and never tuned.
+        return tuner.choose_one(OP_NAME, [self], self.config, [FakeTensor(x.dtype, x.device, (bucket,))])[1]
+
+    def _tune_down_from(self, bucket: int, x: Tensor, tuner: AutoTuner) -> None:
+        context, stats = tuner._context(), tuner.stats.of(OP_NAME)
+        element = x.as_strided((1,), (1,))  # lends its dtype and device
+        while context is not None and bucket >= MIN_ELEMENTS:
+            spent_s = stats.tuning_s
+            tuner._tune(Call(OP_NAME, [self], self.config, [element.expand(bucket)], {"elements": x.numel()}), context)
+            # All ranks worked on the bucket, or none. The call that settled it went on to the smaller ones too.
+            if stats.tuning_s == spent_s:
+                break
+            bucket //= 2
+
+
+def bucket_of(count: int) -> int:
+    return MIN_ELEMENTS if count <= MIN_ELEMENTS else min(next_positive_power_of_2(count), MAX_ELEMENTS)
+
+
+def _small_numbers(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Their sums are exact, and unlike the zeros of a warm-up they show a misplaced part."""
+    return torch.randint(8, shape, dtype=dtype, device=device)
+
+
+RUNNERS = Runners(AllReduceRunner)
