@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from disttune.ops import linear_cpu, linear_tiles
+from disttune.ops import linear_cpu, tile_launch, tiles
 from disttune.spec import (
     FALLBACK,
     DynamicTensorSpec,
@@ -18,28 +18,28 @@ from disttune.spec import (
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 
-Tactic = int | str | linear_cpu.Blocked | linear_tiles.Tile
+Tactic = int | str | linear_cpu.Blocked | tiles.Tile
 
 
 class LinearRunner(TunableRunner):
     """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
 
-    version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
         x, weight, _ = inputs
         m, (n, k) = x.shape[0], weight.shape
         if not x.is_cuda:
             return [FALLBACK, *linear_cpu.tactics(m, n, x.dtype)]
-        gpu = linear_tiles.describe_gpu(x.device)
-        return [FALLBACK] if gpu is None else [FALLBACK, *linear_tiles.tactics(m, n, k, x.element_size(), gpu)]
+        gpu = tiles.describe_gpu(x.device)
+        return [FALLBACK] if gpu is None else [FALLBACK, *tiles.tactics(m, n, k, x.element_size(), gpu)]
 
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         x, weight, bias = inputs
-        if isinstance(tactic, linear_tiles.Tile):
-            from disttune.ops import linear_triton  # Triton is optional, and slow to import.
-
-            return linear_triton.run(tactic, x, weight, bias)
+        if isinstance(tactic, tiles.Tile):
+            y = x.new_empty(x.shape[0], weight.shape[0])
+            tile_launch.multiply(tactic, x, weight, y, bias=bias)
+            return y
         if tactic == FALLBACK:
             return F.linear(x, weight, bias)
         return linear_cpu.run(tactic, x, weight, bias)

@@ -6,9 +6,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from disttune.ops import linear_triton
-from disttune.ops.linear_tiles import TILES, tiles_for
-from tests.ops.reference import operands
+from disttune.ops import tile_kernels, tile_launch
+from disttune.ops.fp8_op import RUNNER as FP8_RUNNER
+from disttune.ops.linear_runner import RUNNER
+from disttune.ops.tiles import DOT, FMA, SWAPPED, Tile, tiles_for
+from tests.ops.reference import fp8_operands, operands
 
 
 class AbsentH100:
@@ -35,23 +37,39 @@ class CompileOnly:
 
 def install():
     triton.runtime.driver.set_active(AbsentH100())
-    linear_triton.product_kernel = CompileOnly(linear_triton.product_kernel)
-    linear_triton.sum_kernel = CompileOnly(linear_triton.sum_kernel)
-    return linear_triton.product_kernel.built, linear_triton.sum_kernel.built
+    tile_launch.can_overlap = lambda device: True
+    tile_kernels.product_kernel = CompileOnly(tile_kernels.product_kernel)
+    tile_kernels.sum_kernel = CompileOnly(tile_kernels.sum_kernel)
+    return tile_kernels.product_kernel.built, tile_kernels.sum_kernel.built
 
 
 def main():
     products, sums = install()
 
+    swapped = Tile(16, 64, 128, 4, 4, method=SWAPPED)
     for rows, split_k in ((1, 1), (7, 1), (16, 4), (32, 4)):
-        linear_triton.run(replace(TILES[0], split_k=split_k), *operands(rows, 64, 1024, torch.bfloat16))
+        RUNNER(operands(rows, 64, 1024, torch.bfloat16), tactic=replace(swapped, split_k=split_k))
     assert len({kernel.hash for kernel in products}) == 1, "a tile must compile once for all rows and splits"
     assert len({kernel.hash for kernel in sums}) == 1
     assert "cp.async.cg" in products[0].asm["ptx"], "loads must be 16 bytes wide, and pipelined"
-    assert not any("atomic" in kernel.asm["ttir"] for kernel in products + sums)
+    assert "wgmma" in products[0].asm["ptx"]
 
-    linear_triton.run(tiles_for(4)[0], *operands(1, 1, 1, torch.float32, bias=False))
+    a, b, *scales = fp8_operands(2, 3, 64, 256)
+    FP8_RUNNER([a, b, *scales, torch.empty(2, 3, 64), "auto"], tactic=swapped)
+    assert "f32.e4m3.e4m3" in products[-1].asm["ptx"]
+
+    RUNNER(operands(1, 64, 1024, torch.bfloat16), tactic=Tile(1, 2, 512, 2, 1, method=FMA))
+    assert "ld.global.v4" in products[-1].asm["ptx"]
+
+    RUNNER(operands(1, 1, 1, torch.float32, bias=False), tactic=next(t for t in tiles_for(4) if t.method == DOT))
     assert "tf32" not in products[-1].asm["ptx"]
+
+    for kernel in products + sums:
+        assert "atomic" not in kernel.asm["ttir"]
+        early, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert wait
+        assert not any(access in early for access in ("ld.global", "st.global", "cp.async"))
+        assert "ld.global.nc" not in kernel.asm["ptx"], "the assembler may move such a load ahead of the wait"
     print("all right")
 
 

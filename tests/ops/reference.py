@@ -1,4 +1,4 @@
-"""Operands for `linear`, and the check that a result is right."""
+"""Operands for the products, and the checks that a result is right."""
 
 import torch
 import torch.nn.functional as F
@@ -27,3 +27,20 @@ def assert_is_linear(actual, inputs, note=""):
     assert actual.is_contiguous(), note
     error = ((actual.double() - expected).abs() / (1 + expected.abs())).max().item()
     assert error <= TOLERANCE[actual.dtype], f"{note}: off by {error}"
+
+
+def fp8_operands(batch, m, n, k, device="cpu"):
+    """The arguments of `bmm_fp8`, over the whole range of e4m3, with scales that give results a spread of about 1."""
+    generator = torch.Generator().manual_seed(batch + m + n + k)
+    a, b = (100 * torch.randn(shape, generator=generator) for shape in ((batch, m, k), (batch, n, k)))
+    a, b = (t.clamp(-448, 448).to(torch.float8_e4m3fn).to(device) for t in (a, b))
+    return a, b.mT, torch.tensor(0.02, device=device), torch.tensor(0.005 / max(k, 1) ** 0.5, device=device)
+
+
+def assert_is_bmm(actual, inputs, dtype, note=""):
+    a, b, a_scale, b_scale = (t.double() for t in inputs)
+    expected = (a * a_scale) @ (b * b_scale)
+    assert (actual.shape, actual.dtype, actual.device) == (expected.shape, dtype, expected.device), note
+    error = ((actual.double() - expected).abs() / (1 + expected.abs())).max().item()
+    # Within a step, Hopper's tensor cores add fp8 products with about 14 bits.
+    assert error <= max(TOLERANCE[dtype], 6e-3 if actual.is_cuda else 0), f"{note}: off by {error}"

@@ -11,7 +11,7 @@ import disttune
 from disttune.ops import linear
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import MAX_ROWS, RUNNER
-from disttune.ops.linear_tiles import TILES, Tile, tiles_for
+from disttune.ops.tiles import FMA, SWAPPED, Tile, tiles_for
 from tests.ops.reference import assert_is_linear, operands, strided
 
 pytestmark = pytest.mark.gpu
@@ -19,6 +19,8 @@ pytestmark = pytest.mark.gpu
 # Multiples of 16 and of no larger tile size, so that every mask has work to do.
 N, K = 16 * 33, 16 * 131
 SMALL = Tile(16, 32, 64, warps=2, stages=6)
+DECODING = Tile(16, 64, 128, warps=4, stages=4, method=SWAPPED)
+DIRECT = Tile(1, 2, 512, warps=2, stages=1, method=FMA)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,7 @@ def check(tile, inputs):
     assert_is_linear(RUNNER(inputs, tactic=tile), inputs, f"{tile} on {inputs[0].shape}")
 
 
-@pytest.mark.parametrize("bucket", [1, 16, 32, 64, 256, MAX_ROWS])
+@pytest.mark.parametrize("bucket", [1, 2, 4, 16, 32, 64, 256, MAX_ROWS])
 def test_every_listed_tactic_is_right_within_and_above_its_bucket(bucket):
     plain, *tiles = RUNNER.get_valid_tactics(on_gpu(bucket), None)
     assert plain == -1
@@ -65,6 +67,7 @@ def test_dtypes_with_a_bias(dtype, tile):
     ("dtype", "tile", "n", "k"),
     [
         (torch.bfloat16, Tile(64, 64, 64, warps=4, stages=6), 77, 203),
+        (torch.bfloat16, Tile(16, 64, 64, warps=4, stages=8, method=SWAPPED), 77, 203),
         (torch.float16, SMALL, 1, 1),
         (torch.float32, tiles_for(4)[0], 77, 203),
     ],
@@ -95,7 +98,7 @@ def test_rows_that_lie_beyond_32_bit_offsets():
 
 
 def test_a_split_sum_gives_the_same_bits_every_time_and_in_a_graph():
-    inputs, tile = on_gpu(7), replace(TILES[0], split_k=8)
+    inputs, tile = on_gpu(7), replace(DECODING, split_k=8)
     first = RUNNER(inputs, tactic=tile)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -105,6 +108,31 @@ def test_a_split_sum_gives_the_same_bits_every_time_and_in_a_graph():
         graph.replay()
         assert torch.equal(replayed, first)
         assert torch.equal(RUNNER(inputs, tactic=tile), first)
+
+
+@pytest.mark.parametrize("tile", [DIRECT, DECODING, replace(DECODING, split_k=4)], ids=str)
+def test_a_kernel_that_starts_early_sees_what_the_one_before_it_wrote(tile):
+    size = 16 * 33
+    x, weight, _ = on_gpu(size, size, size)
+
+    def chain(settle):
+        row, matrix = x[:1], weight
+        for _ in range(8):
+            matrix = RUNNER([matrix, weight, None], tactic=tile)
+            settle()
+            for _ in range(3):  # first with a new weight, then with a new row, in memory that has just been freed
+                row = RUNNER([row, matrix, None], tactic=tile)
+                settle()
+        return row
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(actual, expected)
 
 
 def test_gradients_through_a_tile(pick):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from disttune.ops.linear_tiles import TILES, Gpu, tactics
+from disttune.ops.tiles import TILES, Gpu, tactics
 from tests.launch.jobs import run
 
 H100 = Gpu(processors=132, shared_bytes=232_448)
@@ -20,14 +20,14 @@ def release(package):
 
 
 @pytest.mark.parametrize(("n", "k"), LLAMA_LAYERS)
-def test_each_bucket_of_a_real_layer_has_a_few_dozen_tiles(n, k):
+def test_each_bucket_of_a_real_layer_has_between_one_and_four_dozen_tiles(n, k):
     for power in range(13):
         space = tactics(2**power, n, k, 2, H100)
-        assert 20 <= len(set(space)) == len(space) <= 45
+        assert 12 <= len(set(space)) == len(space) <= 45
 
 
 def test_every_tile_is_listed_somewhere():
-    assert set(TILES) <= {tile for m in (1, 64, 4096) for tile in tactics(m, 4096, 4096, 2, H100)}
+    assert set(TILES) <= {tile for m in (1, 2, 4, 64, 4096) for tile in tactics(m, 4096, 4096, 2, H100)}
 
 
 def test_the_sum_is_split_only_where_processors_would_idle():

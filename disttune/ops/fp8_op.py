@@ -1,0 +1,116 @@
+"""`bmm_fp8`: checks a call, and gives it the one form that the tactics take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttune.integrations.compiler import Op, call_in_graph, is_tracing, trace
+from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, TRITON, Fp8Runner, default_tactic
+from disttune.ops.linear_runner import bucket_of, buckets_up_to
+from disttune.spec import DynamicTensorSpec, TuningConfig
+from disttune.tuner import AutoTuner
+
+OP_NAME = "disttune::bmm_fp8"
+RUNNER = Fp8Runner()
+
+_CONFIG = TuningConfig(
+    dynamic_tensor_specs=(DynamicTensorSpec((0, 4), (1, 1), buckets_up_to, bucket_of),),
+    mutates=(4,),
+    use_cold_l2_cache=True,
+)
+_BACKENDS = (AUTO, CUBLAS, TRITON, DEQUANTIZE)
+_RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def bmm_fp8(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | float,
+    b_scale: Tensor | float,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`(a * a_scale) @ (b * b_scale)` as `dtype`, for float8 e4m3 `a[batch, m, k]` and column-major `b[batch, k, n]`.
+
+    It tunes inside `autotune()`, among the tactics of `backend`. It has no gradient.
+    """
+    shape = _result_shape(a, b)
+    if dtype not in _RESULT_DTYPES:
+        raise TypeError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}")
+    scales = _scale(a_scale, "a_scale", a), _scale(b_scale, "b_scale", a)
+    if out is None:
+        out = a.new_empty(shape, dtype=dtype)
+    elif not isinstance(out, Tensor) or (out.shape, out.dtype, out.device) != (shape, dtype, a.device):
+        raise ValueError(f"out must be {list(shape)} of {dtype} on {a.device}, not {_described(out)}")
+    elif out.requires_grad:
+        raise ValueError("out requires a gradient, but bmm_fp8 has none")
+
+    if a.numel() == 0 or b.numel() == 0:
+        return out.zero_()
+    result = out if out.is_contiguous() else a.new_empty(shape, dtype=dtype)
+    _multiply([*(t.detach() if t.requires_grad else t for t in (a, b, *scales)), result, backend])
+    return out if result is out else out.copy_(result)
+
+
+def _result_shape(a: Tensor, b: Tensor) -> tuple[int, int, int]:
+    for name, operand in (("a", a), ("b", b)):
+        if not isinstance(operand, Tensor) or operand.dtype != torch.float8_e4m3fn:
+            raise TypeError(f"{name} must be a tensor of torch.float8_e4m3fn, not {_described(operand)}")
+    if a.dim() != 3 or b.dim() != 3 or (a.shape[0], a.shape[2]) != b.shape[:2]:
+        raise ValueError(f"a must be [batch, m, k] and b [batch, k, n], not {list(a.shape)} and {list(b.shape)}")
+    if a.device != b.device:
+        raise ValueError(f"a is on {a.device}, but b is on {b.device}")
+    return a.shape[0], a.shape[1], b.shape[2]
+
+
+def _scale(value: Any, name: str, like: Tensor) -> Tensor:
+    if isinstance(value, int | float):
+        return like.new_full((), value, dtype=torch.float32)
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
+        raise ValueError(f"{name} must be one floating-point number, not {_described(value)}")
+    return (value.reshape(()) if value.dim() else value).to(like.device, torch.float32)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{list(value.shape)} of {value.dtype} on {value.device}"
+    return type(value).__name__
+
+
+def _multiply(inputs: list[Any]) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        call_in_graph(_REFERENCE, tuple(inputs), {})
+    elif is_tracing():
+        trace(_IN_GRAPH, inputs)
+    else:
+        a, b, *_, backend = inputs
+        default_tactic(backend, a.device, b.shape)  # an error now, not a failed tuning
+        _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], _CONFIG, inputs)
+        RUNNER.forward(inputs, tactic=tactic)
+
+
+class _InGraph(Op):
+    """`bmm_fp8` as a node of a compiled graph."""
+
+    mutates = _CONFIG.mutates
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        _multiply(list(args))
+
+    def run(self, values: Sequence[Any], tactic: Any) -> None:
+        _multiply(list(values))
+
+    def run_default(self, values: Sequence[Any]) -> None:
+        RUNNER.forward(values)
+
+    def run_fake(self, values: Sequence[Any]) -> None:
+        pass
+
+
+_IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), ("a", "b", "a_scale", "b_scale", "out", "backend"), positional=6)
+_REFERENCE = _IN_GRAPH.reference

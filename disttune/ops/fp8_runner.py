@@ -1,0 +1,131 @@
+"""The tactics of `bmm_fp8`: which can take a call, and how each runs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttune.ops import tile_launch, tiles
+from disttune.spec import FALLBACK, TunableRunner
+
+AUTO = "auto"
+CUBLAS = "cublas"
+TRITON = "triton"
+DEQUANTIZE = "dequantize"
+SHIFT = "shift"
+SHIFT_TRANSPOSED = "shift_transposed"
+
+Tactic = str | tiles.Tile
+
+_ALL_ROUND_TILE = tiles.Tile(64, 64, 64, warps=4, stages=6)
+_SHIFTED_SCALE = 256.0  # the exponent's bias is 7 in e4m3 and 15 in float16
+_SHIFTED_NAN = 480.0 / _SHIFTED_SCALE
+_BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its conversion to its product
+
+
+class Fp8Runner(TunableRunner):
+    """Takes `[a, b, a_scale, b_scale, out, backend]`, and writes the contiguous `out`."""
+
+    version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+
+    def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[int | Tactic]:
+        a, b, *_, backend = inputs
+        (batch, m, k), n = a.shape, b.shape[2]
+        if a.device.type == "cpu":
+            return [FALLBACK, SHIFT, SHIFT_TRANSPOSED]
+        gpu = tiles.describe_gpu(a.device) if backend in (AUTO, TRITON) and _has_fp8(a.device) else None
+        # cuBLAS takes a launch for each matrix, where converting takes four in all.
+        converting = [DEQUANTIZE] if backend == AUTO and batch > 4 and _fits_cublas(a.device, k, n) else []
+        return [FALLBACK, *converting, *(() if gpu is None else tiles.tactics(m, n, k, 1, gpu, batch))]
+
+    def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> None:
+        a, b, a_scale, b_scale, out, backend = inputs
+        if tactic == FALLBACK:
+            tactic = default_tactic(backend, a.device, b.shape)
+        if isinstance(tactic, tiles.Tile):
+            tile_launch.multiply(tactic, a, b.mT, out, scales=(a_scale, b_scale))
+        elif tactic == CUBLAS:
+            _cublas(a, b, a_scale, b_scale, out)
+        elif tactic == DEQUANTIZE:
+            _dequantized(a, b, a_scale * b_scale, out)
+        elif tactic in (SHIFT, SHIFT_TRANSPOSED):
+            _in_shifted_blocks(a, b, a_scale * b_scale, out, transposed=tactic == SHIFT_TRANSPOSED)
+        else:
+            raise ValueError(f"bmm_fp8 has no tactic {tactic!r}")
+
+
+@functools.lru_cache(maxsize=1024)
+def default_tactic(backend: str, device: torch.device, b_shape: tuple[int, ...]) -> Tactic:
+    """What runs on a miss. Raises if `backend` can't take the call."""
+    batch, k, n = b_shape
+    cublas_fits = _fits_cublas(device, k, n)
+    if backend == AUTO:
+        return CUBLAS if cublas_fits else DEQUANTIZE
+    if backend == DEQUANTIZE or (backend == CUBLAS and cublas_fits):
+        return backend
+    if backend == TRITON and _has_fp8(device) and tiles.describe_gpu(device) and batch <= tiles.MAX_BATCH:
+        return _ALL_ROUND_TILE
+    needs = "k and n that are multiples of 16" if backend == CUBLAS else "Triton and a batch of at most 65,535"
+    raise ValueError(
+        f"backend={backend!r} needs an NVIDIA GPU from Ada on, with {needs}, "
+        f"but b is {list(b_shape)} on {device}: use backend='auto'"
+    )
+
+
+def _has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _fits_cublas(device: torch.device, k: int, n: int) -> bool:
+    return _has_fp8(device) and k % 16 == 0 and n % 16 == 0
+
+
+def _cublas(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    a, b, a_scale, b_scale = _aligned(a), _aligned(b.mT).mT, _aligned(a_scale), _aligned(b_scale)
+    result = out if out.data_ptr() % 16 == 0 else torch.empty_like(out)
+    for left, right, product in zip(a, b, result, strict=True):
+        torch._scaled_mm(left, right, a_scale, b_scale, out_dtype=out.dtype, out=product)
+    if result is not out:
+        out.copy_(result)
+
+
+def _aligned(t: Tensor) -> Tensor:
+    """cuBLAS wants each row to be dense, and to start at a multiple of 16 bytes. The key doesn't say if they do."""
+    fits = t.data_ptr() % 16 == 0
+    if t.dim():
+        between_matrices, between_rows, between_items = t.stride()
+        fits &= between_items == 1 and between_rows >= t.shape[2] and between_rows % 16 == between_matrices % 16 == 0
+    return t if fits else t.clone(memory_format=torch.contiguous_format)
+
+
+def _dequantized(a: Tensor, b: Tensor, scale: Tensor, out: Tensor) -> None:
+    # Autocast leaves a call with `out` alone. In float16 the unscaled sums would overflow.
+    product = torch.bmm(a.float(), b.float(), out=torch.empty_like(out, dtype=torch.float32))
+    torch.mul(product, scale, out=out)
+
+
+def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, transposed: bool) -> None:
+    """Torch converts fp8 one element at a time on the CPU, which takes longer than the product."""
+    batch, m, k, n = *a.shape, b.shape[2]
+    columns = min(n, max(_BLOCK_ELEMENTS // k, m, 16))
+    matrices = max(_BLOCK_ELEMENTS // (k * columns), 1)
+    left, scale = _shifted(a), scale * _SHIFTED_SCALE**2
+    for first in range(0, batch, matrices):
+        some = slice(first, first + matrices)
+        for start in range(0, n, columns):
+            block = slice(start, start + columns)
+            right = _shifted(b[some, :, block].mT)
+            operands = (right, left[some].mT) if transposed else (left[some], right.mT)
+            product = torch.bmm(*operands, out=left.new_empty(0))
+            torch.mul(product.mT if transposed else product, scale, out=out[some, :, block])
+
+
+def _shifted(t: Tensor) -> Tensor:
+    """`t.float() / 256`: moved into a float16's place, the bits are that number exactly, unless they are NaN."""
+    bits = t.view(torch.int8).to(torch.int16).mul_(1 << 7).bitwise_and_(~(1 << 14))
+    values = bits.view(torch.float16).float()
+    if values.amax() == _SHIFTED_NAN or values.amin() == -_SHIFTED_NAN:
+        return t.float() / _SHIFTED_SCALE
+    return values

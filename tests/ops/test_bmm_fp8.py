@@ -1,0 +1,133 @@
+import pytest
+import torch
+
+import disttune
+from disttune.ops import bmm_fp8
+from disttune.ops.fp8_op import OP_NAME, RUNNER
+from tests.ops.reference import assert_is_bmm, fp8_operands
+
+FP8 = torch.float8_e4m3fn
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def every_tactic(inputs, dtype):
+    a, b, *_ = inputs
+    out = a.new_empty((*a.shape[:2], b.shape[2]), dtype=dtype)
+    for tactic in RUNNER.get_valid_tactics([*inputs, out, "auto"], None):
+        RUNNER([*inputs, out.fill_(7), "auto"], tactic=tactic)
+        yield tactic, out
+
+
+@on_each_device
+@pytest.mark.parametrize(("m", "n", "k"), [(128, 64, 256), (2048, 256, 512), (48, 80, 64), (200, 2048, 200)])
+def test_it_misses_untuned_and_hits_when_tuned_in_this_call_or_earlier(tuner, tmp_path, device, m, n, k):
+    inputs = fp8_operands(1, m, n, k, device)
+
+    def hits_and_misses(rows=m, out=None):
+        tuner.reset_statistics()
+        some = inputs[0][:, :rows], *inputs[1:]
+        result = bmm_fp8(*some, torch.bfloat16, out)
+        assert out is None or result is out
+        assert_is_bmm(result, some, torch.bfloat16)
+        return tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses
+
+    assert hits_and_misses() == (0, 1)
+    with disttune.autotune(cache_path=tmp_path / "cache.json"):
+        assert hits_and_misses() == (1, 0)
+    stats = tuner.stats[OP_NAME]
+    assert (stats.tuned, stats.unverified, stats.failures) == ((m - 1).bit_length() + 1, 0, 0)
+    assert hits_and_misses() == (1, 0)
+
+    tuner.clear_cache()
+    with disttune.autotune(False, tmp_path / "cache.json"):
+        for rows in (1, 13, m):
+            assert hits_and_misses(rows, torch.empty(1, rows, n, dtype=torch.bfloat16, device=device)) == (1, 0)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((3, 5, 272, 1040), torch.bfloat16), ((9, 131, 272, 1040), torch.bfloat16), ((2, 3, 7, 33), torch.float32)],
+    ids=str,
+)
+def test_every_tactic_is_right(device, shape, dtype):
+    inputs = fp8_operands(*shape, device)
+    results = [assert_is_bmm(out, inputs, dtype, tactic) for tactic, out in every_tactic(inputs, dtype)]
+    assert len(results) >= 3
+
+
+def test_every_number_is_converted_exactly():
+    every = torch.arange(256, dtype=torch.uint8).view(FP8)
+    one, identity = torch.tensor(1.0), torch.ones(1, 1, 1).to(FP8)
+    for numbers in (every, every[:127], every[:128], every[128:255], every[128:]):  # the last of each half is NaN
+        for inputs in ((numbers.view(1, -1, 1), identity), (identity, numbers.view(1, 1, -1))):
+            for _, out in every_tactic([*inputs, one, one], torch.float32):
+                torch.testing.assert_close(out.flatten(), numbers.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@on_each_device
+def test_sums_beyond_float16_are_scaled_first_also_under_autocast(device):
+    a = torch.full((1, 16, 64), 448.0, device=device).to(FP8)
+    scale = torch.tensor(1 / 448, device=device)
+    with torch.autocast(device, torch.float16):
+        for tactic, out in every_tactic([a, a.mT, scale, scale], torch.float16):
+            assert (out == 64).all(), tactic
+
+
+@on_each_device
+def test_any_layout_and_form_of_scale(tuner, device):
+    a, b, a_scale, b_scale = inputs = fp8_operands(2, 4, 32, 64, device)
+    shifted = torch.cat([a.view(torch.uint8)[..., :1], a.view(torch.uint8)], -1).view(FP8)[..., 1:]
+    both = torch.stack([a_scale, b_scale]).requires_grad_()
+    out = torch.empty(4, 2, 32, device=device).transpose(0, 1)
+    unaligned = torch.empty(1 + 2 * 4 * 32, device=device)[1:].view(2, 4, 32)
+    for backend in ("auto", "dequantize", *(("cublas", "triton") if device == "cuda" else ())):
+        for arguments, into in (
+            ((a.transpose(0, 1).contiguous().transpose(0, 1), b.contiguous(), a_scale.item(), b_scale.cpu()), out),
+            ((shifted, b, both[:1], both[1]), unaligned),
+        ):
+            assert bmm_fp8(*arguments, torch.float32, into.zero_(), backend) is into
+            assert not into.requires_grad
+            assert_is_bmm(into, inputs, torch.float32, backend)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3, 4), (1, 0, 3, 4), (1, 2, 0, 4), (1, 2, 3, 0)], ids=str)
+def test_empty_operands(shape):
+    assert torch.equal(bmm_fp8(*fp8_operands(*shape), torch.float32), torch.zeros(shape[:3]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"a": torch.zeros(1, 2, 4)}, "a must be a tensor of torch.float8_e4m3fn"),
+        ({"b": None}, "b must be a tensor of torch.float8_e4m3fn, not NoneType"),
+        ({"b": torch.zeros(1, 5, 3).to(FP8)}, r"not \[1, 2, 4\] and \[1, 5, 3\]"),
+        ({"b": torch.zeros(1, 4, 3, device="meta").to(FP8)}, "b is on meta"),
+        ({"b_scale": torch.ones(3)}, "b_scale must be one floating-point number"),
+        ({"dtype": torch.int8}, "dtype must be"),
+        ({"out": torch.zeros(1, 2, 4)}, r"out must be \[1, 2, 3\]"),
+        ({"out": torch.zeros(1, 2, 3, requires_grad=True)}, "out requires a gradient"),
+        ({"backend": "cudnn"}, "backend must be one of 'auto'"),
+        ({"backend": "cublas"}, "backend='cublas' needs an NVIDIA GPU"),
+        ({"backend": "triton"}, "backend='triton' needs an NVIDIA GPU"),
+    ],
+)
+def test_a_mistake_is_named(tuner, change, message):
+    arguments = dict(zip(("a", "b", "a_scale", "b_scale"), fp8_operands(1, 2, 3, 4), strict=True), dtype=torch.float32)
+    with disttune.autotune(), pytest.raises((TypeError, ValueError), match=message):
+        bmm_fp8(**arguments | change)
+
+
+@on_each_device
+def test_a_compiled_call_runs_the_eager_pick(tuner, device):
+    inputs = fp8_operands(2, 4, 32, 64, device)
+    with disttune.autotune():
+        expected = bmm_fp8(*inputs, torch.bfloat16)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(bmm_fp8, fullgraph=True, dynamic=True, backend=backend)
+    tuner.reset_statistics()
+    assert torch.equal(compiled(*inputs, torch.bfloat16), expected)
+    out = torch.zeros_like(expected)
+    compiled(*inputs, torch.bfloat16, out)
+    assert torch.equal(out, expected)
+    assert (tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses) == (2, 0)
