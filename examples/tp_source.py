@@ -1,0 +1,101 @@
+"""Where tp_engine.py's model comes from: a folder, the Hugging Face hub, or a config with random weights."""
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+DEFAULT_MODEL, DEFAULT_SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m"
+SHAPES = {
+    DEFAULT_SHAPE: {
+        "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
+        "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True,
+    },
+    "llama-8b": {
+        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,
+    },
+}  # fmt: skip
+HUB_PATIENCE_S = 5
+
+transformers.logging.disable_progress_bar()  # every rank would draw its own
+
+
+@dataclass
+class Source:
+    config: Any
+    folder: str | None = None  # without one, the weights are random
+    tokenizer: Any = None  # without one, a text's bytes are its tokens
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """The whole model. A checkpoint stays on the CPU, so that only a rank's share has to fit its GPU."""
+        if self.folder is not None:
+            return AutoModelForCausalLM.from_pretrained(self.folder, dtype=dtype)
+        torch.manual_seed(0)
+        with device:
+            return AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
+
+    def encode(self, text: str) -> list[int]:
+        if self.tokenizer is None:
+            return [byte % self.config.vocab_size for byte in os.fsencode(text)]
+        if self.tokenizer.chat_template is None:
+            return self.tokenizer.encode(text)
+        chat = [{"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(tokens) if self.tokenizer is None else self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def random_weights(shape: str) -> Source:
+    if shape not in SHAPES and not os.path.exists(shape):
+        raise SystemExit(f"{shape!r} is neither a config file nor one of {', '.join(SHAPES)}")
+    config = AutoConfig.for_model("llama", **SHAPES[shape]) if shape in SHAPES else AutoConfig.from_pretrained(shape)
+    # With smaller weights a model repeats one token, and a wrong engine would pass the check.
+    config.initializer_range = 2 * config.hidden_size**-0.5
+    config.eos_token_id = None
+    return Source(config)
+
+
+def pretrained(name: str) -> Source:
+    """Raises OSError or ValueError if the model isn't to be had."""
+    folder = name if os.path.isdir(name) else download(name)
+    if not any(Path(folder).glob("*.safetensors")):
+        raise FileNotFoundError(f"{folder} has no .safetensors file")
+    has_tokenizer = any(Path(folder).glob("tokenizer*"))
+    tokenizer = AutoTokenizer.from_pretrained(folder) if has_tokenizer else None
+    return Source(AutoConfig.from_pretrained(folder), folder, tokenizer)
+
+
+def download(name: str) -> str:
+    files = ["*config.json", "model*.safetensors*", "tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
+    problem = ask_hub(name)
+    try:
+        return huggingface_hub.snapshot_download(name, allow_patterns=files, local_files_only=problem is not None)
+    except Exception as error:  # which ones depends on the hub's HTTP client
+        raise OSError(
+            f"it isn't a folder or in the hub's cache, and the download failed: {problem or error}"
+        ) from error
+
+
+def ask_hub(name: str) -> str | None:
+    """Why the hub can't give the model, if so. The client's own timeouts leave out retries and name look-ups."""
+    answers: list[str | None] = [f"no answer in {HUB_PATIENCE_S} s"]
+
+    def ask() -> None:
+        try:
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+            answers.append(None)
+        except Exception as error:
+            answers.append(f"{type(error).__name__}: {error}".splitlines()[0])
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(HUB_PATIENCE_S)
+    return answers[-1]
