@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from disttune.ops.linear_op import OP_NAME
 from disttune.tuner import AutoTuner
@@ -30,3 +31,12 @@ def pick(monkeypatch):
         return lookups
 
     return pick
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Beside other tests, each of torch's parallel regions would wait for a core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,62 @@
+"""What the benchmarks of the ops share: the layers, and comparing a tuned call with torch's in shuffled turns."""
+
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+Sampler = Callable[[], float]  # the microseconds of one call
+
+
+class Model(NamedTuple):
+    hidden: int
+    heads_and_cache: int  # the width of the fused q, k and v
+    inner: int
+
+    def layers(self, ways: int) -> dict[str, tuple[int, int]]:
+        """`(n, k)` of one rank's weights."""
+        return {
+            "qkv": (self.heads_and_cache // ways, self.hidden),
+            "o": (self.hidden, self.hidden // ways),
+            "gate_up": (2 * self.inner // ways, self.hidden),
+            "down": (self.hidden, self.inner // ways),
+        }
+
+
+LLAMA_8B = Model(4096, 6144, 14336)
+QUARTER_WIDTH = Model(1024, 1536, 3584)
+
+
+class Result(NamedTuple):
+    layer: str
+    tokens: int
+    plain_us: float
+    gain: float
+    control: float  # the gain of torch's call over itself
+
+
+def compare(layer: str, tokens: int, samplers: Sequence[Sampler], rounds: int) -> Result:
+    """`samplers` are torch's call, the tuned one, and torch's again. All ranks shuffle alike."""
+    times: list[list[float]] = [[], [], []]
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for index in shuffler.sample(range(3), 3):
+            times[index].append(samplers[index]())
+    gain, control = (statistics.median(a / b for a, b in zip(times[0], other, strict=True)) for other in times[1:])
+    return Result(layer, tokens, statistics.median(times[0]), gain, control)
+
+
+def print_results(title: str, results: Sequence[Result]) -> None:
+    tokens = list(dict.fromkeys(result.tokens for result in results))
+    print(f"\n{title}: torch's time over the tuned op's\n{'tokens':24}{''.join(f'{count:6}' for count in tokens)}")
+    for layer in dict.fromkeys(result.layer for result in results):
+        row = [result for result in results if result.layer == layer]
+        gains = "".join(f"{result.gain:6.2f}" for result in row)
+        print(f"{layer:24}{gains}   torch: {row[0].plain_us:.1f} to {row[-1].plain_us:.0f} us")
+    decode = statistics.geometric_mean(result.gain for result in results if result.tokens <= 16)
+    overall = statistics.geometric_mean(result.gain for result in results)
+    worst = min(results, key=lambda result: result.gain)
+    noise = max(max(result.control, 1 / result.control) for result in results)
+    print(f"geometric mean: {decode:.3f} up to 16 tokens, {overall:.3f} over all")
+    print(f"worst: {worst.gain:.3f} ({worst.layer}, {worst.tokens} tokens)", end="; ")
+    print(f"torch against itself: as low as {1 / noise:.3f}", flush=True)

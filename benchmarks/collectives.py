@@ -1,0 +1,74 @@
+"""`all_reduce` and `row_parallel_linear`, tuned, against plain torch, over gloo. Start it with torchrun.
+
+The layers are those of `products.py`, split over the ranks. A sample is the slowest rank's wall time, without graphs,
+which can't hold gloo's collectives.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from against_torch import LLAMA_8B, QUARTER_WIDTH, compare, print_results
+from torch import Tensor
+
+import disttune
+from disttune.ops import all_reduce, row_parallel_linear
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+MODEL, TOKENS = (LLAMA_8B, [1, 16, 256, 4096]) if ON_GPU else (QUARTER_WIDTH, [1, 16, 256, 1024])
+
+
+def plain_all_reduce(x: Tensor) -> Tensor:
+    dist.all_reduce(y := x.clone())
+    return y
+
+
+def plain_row_parallel(x: Tensor, weight: Tensor) -> Tensor:
+    dist.all_reduce(y := F.linear(x, weight))
+    return y
+
+
+def slowest_us(op: Callable[..., Tensor], *arguments: Tensor) -> float:
+    calls = 4 if len(arguments[0]) <= 16 else 1
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        op(*arguments)
+    if ON_GPU:
+        torch.cuda.synchronize()
+    elapsed = torch.tensor((time.perf_counter() - start) * 1e6 / calls)
+    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+    return elapsed.item()
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    ways = disttune.init().world_size
+    cases = {f"all_reduce {MODEL.hidden}": (plain_all_reduce, all_reduce, MODEL.hidden, [])}
+    for name in ("o", "down"):
+        n, k = MODEL.layers(ways)[name]
+        weight = torch.randn(n, k, device=DEVICE, dtype=DTYPE)
+        cases[f"{name}/{ways} {n}x{k}"] = (plain_row_parallel, row_parallel_linear, k, [weight])
+
+    results = []
+    for name, (plain, tuned, width, weights) in cases.items():
+        rows = torch.randn(TOKENS[-1], width, device=DEVICE, dtype=DTYPE)
+        with disttune.autotune(strategy="parallel", tuning_buckets=TOKENS):
+            for tokens in TOKENS:
+                tuned(rows[:tokens], *weights)
+        with disttune.autotune(False, strict=True):
+            for tokens in TOKENS:
+                samplers = [functools.partial(slowest_us, op, rows[:tokens], *weights) for op in (plain, tuned, plain)]
+                results.append(compare(name, tokens, samplers, rounds=9 if ON_GPU and tokens > 256 else 41))
+    if dist.get_rank() == 0:
+        print_results(f"{ways} ranks over gloo, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}", results)
+        disttune.AutoTuner.get().print_statistics()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""`linear` and `bmm_fp8`, tuned, against plain torch, on a Llama's layers split 1 and 8 ways.
+
+On a GPU the layers are an 8B model's, in bfloat16, under CUDA graphs. On the CPU they are a quarter as wide, in
+float32. Calls go through copies of the weight that together exceed the cache, as a model's layers do.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from against_torch import LLAMA_8B, QUARTER_WIDTH, Result, Sampler, compare, print_results
+from torch import Tensor
+
+import disttune
+from disttune.ops import bmm_fp8, linear
+
+FP8 = torch.float8_e4m3fn
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+MODEL, TOKENS = (LLAMA_8B, [2**power for power in range(13)]) if ON_GPU else (QUARTER_WIDTH, [1, 4, 16, 64, 256, 1024])
+WEIGHT_BYTES, ROUNDS = 160e6, 15
+
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+def operands(op: str, tokens: int, n: int, k: int) -> tuple[Tensor, list[Tensor]]:
+    x, weight = torch.randn(tokens, k, device=DEVICE), torch.randn(n, k, device=DEVICE)
+    x, weight = (x.to(DTYPE), weight.to(DTYPE)) if op == "linear" else (x.to(FP8)[None], weight.to(FP8)[None].mT)
+    return x, [weight.clone() for _ in range(max(4, int(WEIGHT_BYTES // weight.nbytes)))]
+
+
+def plain_and_tuned(op: str) -> tuple[Product, Product]:
+    if op == "linear":
+        return F.linear, linear
+    scale = torch.tensor(0.1, device=DEVICE)
+
+    def plain(a: Tensor, b: Tensor) -> Tensor:
+        if ON_GPU:
+            return torch._scaled_mm(a[0], b[0], scale, scale, out_dtype=DTYPE)
+        return torch.bmm(a.float(), b.float()).mul_(scale * scale)
+
+    return plain, lambda a, b: bmm_fp8(a, b, scale, scale, DTYPE)
+
+
+def on_host(product: Product, x: Tensor, weights: Sequence[Tensor]) -> Sampler:
+    turns, calls = itertools.cycle(weights), max(1, 32 // x.shape[-2])
+
+    def sample() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            product(x, next(turns))
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return sample
+
+
+def in_graph(product: Product, x: Tensor, weights: Sequence[Tensor], between: Callable[[], object]) -> Sampler:
+    graph = torch.cuda.CUDAGraph()
+    product(x, weights[0])
+    graph.capture_begin()
+    for weight in weights:
+        between()
+        product(x, weight)
+    graph.capture_end()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def sample() -> float:
+        graph.replay()  # keeps the GPU busy while the host queues the timed one
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(weights)
+
+    return sample
+
+
+def forms() -> dict[str, Callable[[Product, Tensor, Sequence[Tensor]], Sampler]]:
+    if not ON_GPU:
+        return {"on the CPU": on_host}
+    small = torch.ones(4096, device=DEVICE)
+    return {
+        "back to back": lambda *call: in_graph(*call, lambda: None),
+        "each after a small torch kernel, which is timed too": lambda *call: in_graph(*call, lambda: small.mul_(1)),
+    }
+
+
+def run(op: str, cache: str | None) -> None:
+    plain, tuned = plain_and_tuned(op)
+    results: dict[str, list[Result]] = {form: [] for form in forms()}
+    streamed = []
+    for ways in (1, 8):
+        for name, (n, k) in MODEL.layers(ways).items():
+            rows, weights = operands(op, TOKENS[-1], n, k)
+            with disttune.autotune(cache_path=cache):
+                tuned(rows, weights[0])
+            with disttune.autotune(False, strict=True):
+                for tokens, (form, sampler) in itertools.product(TOKENS, forms().items()):
+                    samplers = [sampler(product, rows[..., :tokens, :], weights) for product in (plain, tuned, plain)]
+                    results[form].append(compare(f"{name}/{ways} {n}x{k}", tokens, samplers, ROUNDS))
+            first = next(iter(results.values()))[-len(TOKENS)]
+            streamed.append(weights[0].nbytes * first.gain / first.plain_us / 1e3)
+            if ON_GPU:
+                torch.cuda.empty_cache()
+    for form, found in results.items():
+        print_results(f"{op}, {form}", found)
+    print(f"at 1 token the weights are read at {min(streamed):.0f} to {max(streamed):.0f} GB/s", end="")
+    print(f" (median {statistics.median(streamed):.0f}); {disttune.AutoTuner.get().stats[f'disttune::{op}']}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--op", choices=["linear", "bmm_fp8"], action="append", help="default: both")
+    parser.add_argument("--cache", help="a file in which to keep the picks")
+    options = parser.parse_args()
+    if ON_GPU:
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream can't be captured
+    for op in options.op or ["linear", "bmm_fp8"]:
+        run(op, options.cache)
+    print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, torch {torch.__version__}")
+
+
+if __name__ == "__main__":
+    main()
