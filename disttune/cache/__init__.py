@@ -2,7 +2,8 @@
 
 from disttune.cache.entry import Entry, Environment, Key, Shapes, Slot, merge_into
 from disttune.cache.errors import CacheError
-from disttune.cache.store import check_writable, read_cache, save_entries
+from disttune.cache.pins import Pin, Pins
+from disttune.cache.store import Stored, check_writable, read_cache, read_stored, revise, save_entries
 from disttune.cache.tactics import decode_tactic, describe_tactic, encode_tactic, tactic_text
 from disttune.cache.writer import CacheWriter
 
@@ -12,14 +13,19 @@ __all__ = [
     "Entry",
     "Environment",
     "Key",
+    "Pin",
+    "Pins",
     "Shapes",
     "Slot",
+    "Stored",
     "check_writable",
     "decode_tactic",
     "describe_tactic",
     "encode_tactic",
     "merge_into",
     "read_cache",
+    "read_stored",
+    "revise",
     "save_entries",
     "tactic_text",
 ]

@@ -3,14 +3,15 @@
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from disttune.cache import limits
 from disttune.cache.entry import Entry
 from disttune.cache.errors import CacheError
-from disttune.cache.records import decoder, parse_entry
+from disttune.cache.pins import Pin
+from disttune.cache.records import Record, decoder, parse_entry, parse_pin
 
 KIND = "disttune-cache"
 FORMAT_VERSION = 1
@@ -26,13 +27,16 @@ codecs.register_error("disttune.nul", lambda error: ("\0", error.end))
 
 class Contents(NamedTuple):
     entries: list[Entry]
+    pins: list[Pin]
     damage: str | None  # what is wrong with the file, if anything
 
 
-def render(entries: Iterable[list[str]]) -> bytes:
-    """The file for entries that are given as `entry_lines`."""
+def render(entries: Iterable[list[str]], pins: Iterable[str]) -> bytes:
+    """The file for `entry_lines` and `pin_line`s. Pins come first, so that a file that is cut short keeps them."""
+    head = ",\n".join(f"    {{{line}}}" for line in pins)
+    head = head and f'  "pins": [\n{head}\n  ],\n'
     body = ",\n".join(["    {\n      " + ",\n      ".join(lines) + "\n    }" for lines in entries])
-    return b"".join([HEADER, b'  "entries": [\n', body.encode("ascii"), b"\n  ]\n}\n"])
+    return b"".join([HEADER, head.encode("ascii"), b'  "entries": [\n', body.encode("ascii"), b"\n  ]\n}\n"])
 
 
 def parse(path: Path, data: bytes) -> Contents:
@@ -40,7 +44,7 @@ def parse(path: Path, data: bytes) -> Contents:
     encoding = json.detect_encoding(data)
     text = data.decode(encoding, "disttune.nul")
     if not text or text.isspace():
-        return Contents([], "the file is empty")
+        return Contents([], [], "the file is empty")
     if stated := _VERSION_AT_START.match(text):
         _check_version(path, int(stated[1]))
     limits.check_text(path, data if encoding.startswith("utf-8") else text.encode())
@@ -51,25 +55,31 @@ def parse(path: Path, data: bytes) -> Contents:
     except ValueError as error:
         if stated := _VERSION.search(text):
             _check_version(path, int(stated[1]))
-        damage, records = _describe(error, text), list(_salvage(text))
+        damage, (records, pin_records) = _describe(error, text), _salvage(text)
     else:
         if type(document) is not dict or document.get("kind") != KIND:
             raise CacheError(f'{path}: not a disttune cache: it is JSON, but has no "kind": "{KIND}"')
         _check_version(path, document.get("format_version"))
-        records = document.get("entries", {})
-        if type(records) is not list:
-            damage, records = 'the file is damaged: "entries" is not a list', list(_salvage(text))
-    limits.check_count(path, len(records))
+        records, pin_records = document.get("entries", {}), document.get("pins", [])
+        if type(records) is not list or type(pin_records) is not list:
+            damage = f'the file is damaged: "{"pins" if type(records) is list else "entries"}" is not a list'
+            records, pin_records = _salvage(text)
+    limits.check_count(path, len(records) + len(pin_records))
+    entries, entry_fault = _sound(records, parse_entry, "entry")
+    pins, pin_fault = _sound(pin_records, parse_pin, "pin")
+    return Contents(entries, pins, damage or entry_fault or pin_fault)
 
-    entries, first_fault = [], None
+
+def _sound(records: list[Any], parse: Callable[[Any], Record], noun: str) -> tuple[list[Record], str | None]:
+    sound, first_fault = [], None
     for number, record in enumerate(records, 1):
         try:
-            entries.append(parse_entry(record))
+            sound.append(parse(record))
         except ValueError as error:
-            first_fault = first_fault or f"entry {number} is unreadable: {error}"
-    if (others := len(records) - len(entries) - 1) > 0:
+            first_fault = first_fault or f"{noun} {number} is unreadable: {error}"
+    if (others := len(records) - len(sound) - 1) > 0:
         first_fault = f"{first_fault} (and {others:,} more)"
-    return Contents(entries, damage or first_fault)
+    return sound, first_fault
 
 
 def _check_version(path: Path, version: Any) -> None:
@@ -87,7 +97,8 @@ def _describe(error: ValueError, text: str) -> str:
         return "the file is damaged: it holds a number too long to read"
     if error.pos > 0 and error.msg != "Extra data" and _ran_out(error, text.rstrip()):
         return f"the file is cut short at line {error.lineno}"
-    return f"the file is damaged: not valid JSON at line {error.lineno}, column {error.colno}"
+    doubt = "" if KIND in text or '"tuning_id"' in text else ", and it may not be a disttune cache at all"
+    return f"the file is damaged: not valid JSON at line {error.lineno}, column {error.colno}{doubt}"
 
 
 def _ran_out(error: json.JSONDecodeError, text: str) -> bool:
@@ -95,14 +106,19 @@ def _ran_out(error: json.JSONDecodeError, text: str) -> bool:
     return error.msg.startswith("Unterminated string") or error.pos > len(text) - len(r"\ud83d\ude00")
 
 
-def _salvage(text: str) -> Iterator[dict[str, Any]]:
-    """Every whole object in damaged text that is meant as an entry, however the text is laid out."""
-    if '"tuning_id"' not in text:
+def _salvage(text: str) -> tuple[list[Any], list[Any]]:
+    """Every whole object in damaged text that is meant as an entry, or as a pin, however the text is laid out."""
+    records = list(_records_in(text))
+    return [r for r in records if "tuning_id" in r], [r for r in records if "tuning_id" not in r]
+
+
+def _records_in(text: str) -> Iterator[dict[str, Any]]:
+    if '"tuning_id"' not in text and '"pinned_at_us"' not in text:
         return
     position = 1  # past the document's own brace
     while start := _OBJECT_START.search(text, position):
         found, length = _object_at(text, start.start())
-        if "op" in found and "tuning_id" in found:
+        if "op" in found and ("tuning_id" in found or "pinned_at_us" in found):
             yield found
             position = start.start() + length
         else:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from disttune.cache.text import one_line
+
 _log = logging.getLogger("disttune")
 _said: set[str] = set()
 _said_lock = threading.Lock()
@@ -14,13 +16,16 @@ _said_lock = threading.Lock()
 class CacheError(Exception):
     """A cache file can't be read or saved. The message is one line, with the path and the cause."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message))
+
 
 def warn_once(message: str) -> None:
     with _said_lock:
         if message in _said:
             return
         _said.add(message)
-    _log.warning("%s", message)
+    _log.warning("%s", one_line(message))
 
 
 @contextmanager

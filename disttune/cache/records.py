@@ -1,13 +1,17 @@
-"""One entry as a JSON object, and back."""
+"""One entry or pin as a JSON object, and back."""
 
 import json
 import math
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from disttune.cache.entry import Entry, Environment, Key
+from disttune.cache.pins import Pin
 from disttune.cache.tactics import is_encoded_tactic
+
+Record = TypeVar("Record", Entry, Pin)
+_Fields = dict[str, tuple[Callable[[Any], bool], str]]
 
 # Other tools write NaN and Infinity, which aren't JSON. They read as null, which is how we write them.
 decoder = json.JSONDecoder(parse_constant=lambda _: None)
@@ -24,7 +28,7 @@ def _at_least(least: int, *, or_null: bool = False) -> Callable[[Any], bool]:
 
 _is_strings, _is_ints = _list_of(str), _list_of(int)
 _STRING = (str.__instancecheck__, "a string")
-_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+_FIELDS: _Fields = {
     "op": _STRING,
     "shapes": (lambda value: type(value) is list and all(map(_is_ints, value)), "a list of lists of integers"),
     "inputs": _STRING,
@@ -46,17 +50,37 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "parts": (_at_least(1), "a positive integer"),
     "evidence": (lambda value: type(value) is dict, "an object"),
 }
+_STRING_OR_NULL = (lambda value: value is None or type(value) is str, "null or a string")
+_BUCKET_FIELDS: _Fields = {name: _FIELDS[name] for name in ("shapes", "inputs", "options")}
+_PIN_FIELDS: _Fields = {
+    "op": _STRING,
+    "bucket": (lambda value: value is None or type(value) is dict, "null or an object"),
+    "device": _STRING_OR_NULL,
+    "runner": _STRING_OR_NULL,
+    "tactic": _FIELDS["tactic"],
+    "round_up_to": _FIELDS["round_up_to"],
+    "pinned_at_us": _FIELDS["tuned_at_us"],
+    "active": _FIELDS["complete"],
+}
 
 
 def parse_entry(record: Any) -> Entry:
     """The entry in parsed JSON. Raises ValueError, naming the field, if it isn't a sound one."""
+    return _parse(record, _parse_object)
+
+
+def parse_pin(record: Any) -> Pin:
+    return _parse(record, _parse_pin)
+
+
+def _parse(record: Any, parse: Callable[[dict[str, Any]], Record]) -> Record:
     if type(record) is not dict:
         raise ValueError(f"{reprlib.repr(record)} is not an object")
     try:
-        return _parse_object(record)
+        return parse(record)
     except ValueError:
         # Some tools rewrite 16 as 16.0. Outside the evidence, a bare number is always an integer.
-        return _parse_object({name: item if name == "evidence" else _whole(item) for name, item in record.items()})
+        return parse({name: item if name == "evidence" else _whole(item) for name, item in record.items()})
 
 
 def _whole(value: Any) -> Any:
@@ -67,12 +91,26 @@ def _whole(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def _parse_object(record: dict[str, Any]) -> Entry:
-    for name, (is_sound, expected) in _FIELDS.items():
+def _check(record: dict[str, Any], fields: _Fields) -> None:
+    for name, (is_sound, expected) in fields.items():
         if name not in record:
             raise ValueError(f'"{name}" is missing')
         if not is_sound(record[name]):
             raise ValueError(f'"{name}" is {reprlib.repr(record[name])}, not {expected}')
+
+
+def _parse_pin(record: dict[str, Any]) -> Pin:
+    _check(record, _PIN_FIELDS)
+    if (bucket := record["bucket"]) is not None:
+        _check(bucket, _BUCKET_FIELDS)
+        bucket = tuple(map(tuple, bucket["shapes"])), bucket["inputs"], bucket["options"]
+    return Pin._make(record[name] for name in Pin._fields)._replace(
+        bucket=bucket, round_up_to=tuple(record["round_up_to"])
+    )
+
+
+def _parse_object(record: dict[str, Any]) -> Entry:
+    _check(record, _FIELDS)
     runners = tuple(record["runners"])
     if record["runner"] not in runners:
         raise ValueError('"runner" is not one of "runners"')
@@ -115,7 +153,13 @@ def entry_lines(entry: Entry) -> list[str]:
         },
         {"evidence": entry.evidence},
     )
-    return [_dump(group)[1:-1] for group in groups]
+    return [dump(group)[1:-1] for group in groups]
+
+
+def pin_line(pin: Pin) -> str:
+    """The members of the pin's JSON object."""
+    bucket = pin.bucket and dict(zip(_BUCKET_FIELDS, pin.bucket, strict=True))
+    return dump(pin._asdict() | {"bucket": bucket})[1:-1]
 
 
 def checked_lines(entry: Entry) -> list[str]:
@@ -138,7 +182,7 @@ def _from_numpy(value: Any) -> Any:
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False, default=_from_numpy).encode
 
 
-def _dump(data: dict[str, Any]) -> str:
+def dump(data: dict[str, Any]) -> str:
     try:
         return _encode(data)
     except ValueError:  # a margin may be infinite

@@ -5,14 +5,15 @@ import stat
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from disttune.cache import document, limits, sidecars
 from disttune.cache.entry import Entry, Slot, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import read_journals
 from disttune.cache.locks import locked
-from disttune.cache.records import checked_lines, entry_lines
+from disttune.cache.pins import Pin, Pins
+from disttune.cache.records import checked_lines, entry_lines, pin_line
 from disttune.collector import gc_paused
 
 AnyPath = str | os.PathLike[str]
@@ -20,6 +21,13 @@ Withdrawn = Collection[tuple[Slot, str]]  # entries to remove, unless another tu
 
 LOCK_TIMEOUT_S = 120.0
 _SAVE_ATTEMPTS = 50
+
+
+class Stored(NamedTuple):
+    """All that a cache holds."""
+
+    entries: list[Entry]
+    pins: Pins
 
 
 def resolve(path: AnyPath) -> Path:
@@ -34,7 +42,11 @@ def resolve(path: AnyPath) -> Path:
 
 
 def read_cache(path: AnyPath, *, strict: bool = False) -> list[Entry]:
-    """The entries of the file and of the journals beside it. Never writes.
+    return read_stored(path, strict=strict).entries
+
+
+def read_stored(path: AnyPath, *, strict: bool = False) -> Stored:
+    """What the file and the journals beside it hold. Never writes.
 
     A missing file has no entries, and a damaged one gives a warning and its good entries. With `strict`, both raise.
     """
@@ -45,26 +57,36 @@ def read_cache(path: AnyPath, *, strict: bool = False) -> list[Entry]:
         data = _read(path)
     if strict and data is None and not journals:
         raise CacheError(f"{path}: no such file")
-    held, _ = _load(path, data, strict=strict)
+    held, pins, _ = _load(path, data, strict=strict)
     for journal in journals:
         merge_into(held, journal.entries)
-    return list(held.values())
+    return Stored(list(held.values()), pins)
 
 
 def save_entries(
-    path: AnyPath, entries: Iterable[Entry], *, withdrawn: Withdrawn = (), lock_timeout_s: float = LOCK_TIMEOUT_S
+    path: AnyPath,
+    entries: Iterable[Entry],
+    *,
+    pins: Iterable[Pin] = (),
+    withdrawn: Withdrawn = (),
+    lock_timeout_s: float = LOCK_TIMEOUT_S,
 ) -> None:
-    """Merge `entries`, and those of the journals beside the file, into the file. Raises CacheError if it can't."""
-    path, entries = resolve(path), list(entries)
-    with as_cache_error(path, "saved"):
-        if not entries and not path.parent.exists():
-            return
-        _make_folder(path)
-        with locked(path, sidecars.beside(path, "lock"), lock_timeout_s):
-            for temporary in sidecars.find(path, "tmp"):
-                sidecars.remove_if_abandoned(temporary)
-            if not any(_try_save(path, entries, withdrawn) for _ in range(_SAVE_ATTEMPTS)):
-                raise CacheError(f"{path}: can't be saved: another program keeps changing it")
+    """Merge `entries`, `pins` and the journals beside the file into the file. Raises CacheError if it can't."""
+    file, new = resolve(path), Stored(list(entries), Pins(pins))
+    with as_cache_error(file, "saved"):
+        if new.entries or new.pins or file.parent.exists():
+            _keep_trying(file, lambda: _try_save(file, new, withdrawn), lock_timeout_s)
+
+
+def revise(path: AnyPath, change: Callable[[Stored], Stored]) -> None:
+    """Replace what a cache holds with what `change` makes of it, which may be called again if the file changes.
+
+    A missing or empty file holds nothing. A damaged one raises CacheError, and stays as it is.
+    """
+    file = resolve(path)
+    with as_cache_error(file, "saved"):
+        _status(file)  # refuses a device before a lock is made beside it
+        _keep_trying(file, lambda: _try_revise(file, change), LOCK_TIMEOUT_S)
 
 
 def check_writable(path: AnyPath) -> None:
@@ -88,52 +110,86 @@ def check_writable(path: AnyPath) -> None:
             probe.remove()
 
 
-def _try_save(path: Path, entries: list[Entry], withdrawn: Withdrawn) -> bool:
-    """False if the file changed meanwhile, which takes an editor, or a file system whose locks don't hold."""
+def _keep_trying(path: Path, attempt: Callable[[], bool], lock_timeout_s: float) -> None:
+    """An attempt fails if the file changes meanwhile, which takes an editor, or locks that don't hold."""
+    _make_folder(path)
+    with locked(path, sidecars.beside(path, "lock"), lock_timeout_s):
+        for temporary in sidecars.find(path, "tmp"):
+            sidecars.remove_if_abandoned(temporary)
+        if not any(attempt() for _ in range(_SAVE_ATTEMPTS)):
+            raise CacheError(f"{path}: can't be saved: another program keeps changing it")
+
+
+def _try_save(path: Path, new: Stored, withdrawn: Withdrawn) -> bool:
     journals = read_journals(path)
     before = _status(path)
     data = _read(path)
-    held, damaged = _load(path, data)
+    held, held_pins, damaged = _load(path, data)
     absorbed = merge_into(held, (entry for journal in journals for entry in journal.entries))
-    added = merge_into(held, entries)
+    added = merge_into(held, new.entries)
     removed = [held.pop(slot) for slot, tuning_id in withdrawn if slot in held and held[slot].tuning_id == tuning_id]
-    if absorbed or added or removed or (damaged and held):
+    pins = Pins([*held_pins, *new.pins])
+    if absorbed or added or removed or pins != held_pins or (damaged and (held or pins)):
         if before is not None:
             _refuse_read_only(path, before)
-        text = _render(path, held, added)
+        text = _render(path, held.values(), pins, added)
         if damaged and data and not data.isspace():
-            aside = sidecars.beside(path, f"damaged-{sidecars.short_digest(data)}")
-            _write_atomically(path, aside, data, before, lambda: True)
-            warn_once(f"{path}: the damaged file is kept as {aside.name}")
-        if not _write_atomically(path, path, text, before, lambda: _stamp(_status(path)) == _stamp(before)):
+            _write_atomically(path, _aside(path, data), data, before, lambda: True)
+        if not _replace(path, text, before):
             return False
     for journal in journals:
         journal.remove_if_abandoned()
     return True
 
 
-def _load(path: Path, data: bytes | None, *, strict: bool = False) -> tuple[dict[Slot, Entry], bool]:
-    """The entries in `data`, and whether it is damaged."""
+def _try_revise(path: Path, change: Callable[[Stored], Stored]) -> bool:
+    journals = read_journals(path)
+    before = _status(path)
+    data = _read(path)
+    held, pins, _ = _load(path, data if data and not data.isspace() else None, strict=True)
+    merge_into(held, (entry for journal in journals for entry in journal.entries))
+    text = _render(path, *change(Stored(list(held.values()), pins)), [])
+    if text != data:
+        if before is not None:
+            _refuse_read_only(path, before)
+        if not _replace(path, text, before):
+            return False
+    for journal in journals:
+        journal.remove_if_abandoned()
+    return True
+
+
+def _replace(path: Path, text: bytes, before: os.stat_result | None) -> bool:
+    return _write_atomically(path, path, text, before, lambda: _stamp(_status(path)) == _stamp(before))
+
+
+def _aside(path: Path, damaged: bytes) -> Path:
+    return sidecars.beside(path, f"damaged-{sidecars.short_digest(damaged)}")
+
+
+def _load(path: Path, data: bytes | None, *, strict: bool = False) -> tuple[dict[Slot, Entry], Pins, bool]:
+    """The entries and pins in `data`, and whether it is damaged."""
     held: dict[Slot, Entry] = {}
     if data is None:
-        return held, False
+        return held, Pins(), False
     with gc_paused():
-        entries, damage = document.parse(path, data)
+        entries, pins, damage = document.parse(path, data)
     if damage and strict:
         raise CacheError(f"{path}: {damage}")
     if damage:
-        warn_once(f"{path}: {damage}; good entries found in it: {len(entries):,}")
+        kept = f"; when it is replaced, it is kept as {_aside(path, data).name}" if data and not data.isspace() else ""
+        warn_once(f"{path}: {damage}; good entries found in it: {len(entries):,}{kept}")
     merge_into(held, entries)
-    return held, damage is not None
+    return held, Pins(pins), damage is not None
 
 
-def _render(path: Path, held: dict[Slot, Entry], added: list[Entry]) -> bytes:
+def _render(path: Path, entries: Collection[Entry], pins: Pins, added: list[Entry]) -> bytes:
     """The new text. It is checked as a reader would check it, so that a save never makes a file unreadable."""
-    limits.check_count(path, len(held))
+    limits.check_count(path, len(entries) + len(pins))
     unchecked = set(map(id, added))
-    ordered = sorted(held.values(), key=_order)
+    lines = (checked_lines(e) if id(e) in unchecked else entry_lines(e) for e in sorted(entries, key=_order))
     try:
-        text = document.render(checked_lines(e) if id(e) in unchecked else entry_lines(e) for e in ordered)
+        text = document.render(lines, map(pin_line, pins))
     except ValueError as error:
         raise CacheError(f"{path}: {error}") from error
     limits.check_text(path, text)

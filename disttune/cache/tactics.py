@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import json
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from disttune.cache.limits import MAX_TACTIC_NESTING
 _EXACT_INT = 2**53  # tools that hold numbers as doubles round anything larger
 _PLAIN = frozenset({type(None), bool, int, str})
 _to_text = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_MODULE = re.compile(r'("(?:dataclass|namedtuple|enum|flag)":")[^":]*:')
 
 
 def encode_tactic(tactic: Any) -> Any:
@@ -144,6 +146,11 @@ def tactic_text(encoded: Any) -> str:
     return _to_text(_canonical(encoded))
 
 
+def without_modules(text: str) -> str:
+    """A `tactic_text` that is the same whether the file that defines its classes was run or imported."""
+    return _MODULE.sub(r"\1", text)
+
+
 def _canonical(encoded: Any) -> Any:
     if type(encoded) in _PLAIN:
         return encoded
@@ -260,14 +267,14 @@ def _describe(encoded: Any) -> str:
         case {"float": text} | {"int": text}:
             return str(text)
         case {"enum": name, "member": member}:
-            return f"{_short(name)}.{member}"
+            return f"{short_name(name)}.{member}"
         case {"flag": name, "members": members, "unnamed_bits": bits}:
             parts = [*members, str(bits)] if bits else members
-            return f"{_short(name)}.{'|'.join(parts)}" if members else f"{_short(name)}({bits})"
+            return f"{short_name(name)}.{'|'.join(parts)}" if members else f"{short_name(name)}({bits})"
         case {"dataclass": name, "fields": fields} | {"namedtuple": name, "fields": fields}:
-            return f"{_short(name)}({', '.join(f'{field}={_describe(v)}' for field, v in fields.items())})"
+            return f"{short_name(name)}({', '.join(f'{field}={_describe(v)}' for field, v in fields.items())})"
     return repr(encoded)
 
 
-def _short(class_name: str) -> str:
+def short_name(class_name: str) -> str:
     return class_name.rpartition(":")[2].rpartition(".")[2]

@@ -8,6 +8,7 @@ from disttune.cache.entry import Entry, Slot, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import Journal, Journalled, read_journals
 from disttune.cache.locks import LockBusy
+from disttune.cache.pins import Pin
 from disttune.cache.store import LOCK_TIMEOUT_S, AnyPath, Withdrawn, resolve, save_entries
 
 # A fold rewrites the whole file. Pausing for a multiple of its cost bounds its share of the time, at any size.
@@ -53,10 +54,10 @@ class CacheWriter:
             merge_into(held, journal.entries)
         return list(held.values())
 
-    def save(self, entries: Iterable[Entry], withdrawn: Withdrawn = ()) -> None:
+    def save(self, entries: Iterable[Entry], withdrawn: Withdrawn = (), pins: Iterable[Pin] = ()) -> None:
         """Put `entries` and all that was added into the file. If this raises CacheError, the journal stays."""
         with self._lock:
-            self._save(entries, LOCK_TIMEOUT_S, withdrawn)
+            self._save(entries, LOCK_TIMEOUT_S, withdrawn, pins)
 
     def discard(self) -> None:
         """Remove this writer's journal and the leftovers that it reported, once the owner has saved their entries."""
@@ -83,7 +84,10 @@ class CacheWriter:
         ended = monotonic()
         self._next_fold = ended + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * (ended - started))
 
-    def _save(self, entries: Iterable[Entry], lock_timeout_s: float, withdrawn: Withdrawn = ()) -> None:
-        save_entries(self.path, [*self._unsaved, *entries], withdrawn=withdrawn, lock_timeout_s=lock_timeout_s)
+    def _save(
+        self, entries: Iterable[Entry], lock_timeout_s: float, withdrawn: Withdrawn = (), pins: Iterable[Pin] = ()
+    ) -> None:
+        entries = [*self._unsaved, *entries]
+        save_entries(self.path, entries, pins=pins, withdrawn=withdrawn, lock_timeout_s=lock_timeout_s)
         self._unsaved.clear()
         self._journal.remove()

@@ -1,12 +1,60 @@
 """A cache file that a command is given to read."""
 
-from disttune.cache import Entry, read_cache
+import difflib
+import fnmatch
+from collections.abc import Collection, Iterable, Sequence
+
+from disttune.cache import Entry, Stored, read_stored
 from disttune.cache.store import AnyPath
+from disttune.cli.terminal import UsageError
+
+_CHOICES_SHOWN = 8
 
 
-def open_cache(path: AnyPath) -> list[Entry]:
-    """Its entries, and those of the journals beside it. Never changes or makes a file.
+def open_stored(path: AnyPath) -> Stored:
+    """What it holds, with the journals beside it. Never changes or makes a file.
 
     Raises CacheError unless all of it is sound: an answer from a part of a file would mislead.
     """
-    return read_cache(path, strict=True)
+    return read_stored(path, strict=True)
+
+
+def open_cache(path: AnyPath) -> list[Entry]:
+    """Its entries with the picks that serving uses, so with the pinned tactic where there is one."""
+    stored = open_stored(path)
+    return [as_served(entry, stored) for entry in stored.entries]
+
+
+def as_served(entry: Entry, stored: Stored) -> Entry:
+    return entry.under(stored.pins.find(entry.key.op, entry.key.bucket, entry.environment.device))
+
+
+def ops_in(*caches: Stored) -> set[str]:
+    return {op for cache in caches for op in (*cache.pins.ops, *(entry.key.op for entry in cache.entries))}
+
+
+def chosen_ops(patterns: Sequence[str], ops: set[str], where: str) -> set[str]:
+    """The ops that `--op` names, or all."""
+    chosen = set() if patterns else ops
+    for pattern in patterns:
+        matches = [pattern] if pattern in ops else fnmatch.filter(ops, pattern)
+        if not matches:
+            raise UsageError(f"no op {pattern!r} in {where}{advice(pattern, ops)}")
+        chosen.update(matches)
+    return chosen
+
+
+def advice(typed: str, choices: Collection[str]) -> str:
+    """The end of a message about a name that isn't one of `choices`."""
+    close = sorted((choice for choice in choices if typed and typed.lower() in choice.lower()), key=len)
+    # difflib is quadratic, and a name from a file can have any length.
+    close = close or difflib.get_close_matches(typed[:200], [c for c in choices if len(c) <= 200], n=3, cutoff=0.7)
+    if close:
+        return f". Did you mean {listing(close, ' or ')}?"
+    return f". It has {listing(sorted(choices))}" if choices else ""
+
+
+def listing(choices: Iterable[str], separator: str = "; ") -> str:
+    choices = list(choices)
+    more = f"{separator}{len(choices) - _CHOICES_SHOWN:,} more" if len(choices) > _CHOICES_SHOWN else ""
+    return separator.join(choices[:_CHOICES_SHOWN]) + more

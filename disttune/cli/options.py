@@ -55,9 +55,9 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     )
     add = parser.add_argument
     strategies = ("parallel", "merge", "broadcast", "independent")
-    count, seconds = _number(int, 1), _number(float, 1e-3)
+    count, seconds = number(int, 1), number(float, 1e-3)
     add("--strategy", type=str.lower, choices=strategies, default="parallel", help="default: %(default)s")
-    add("--budget", metavar="SECONDS", type=_number(float, 0), help="stop tuning after this long; a rerun goes on")
+    add("--budget", metavar="SECONDS", type=number(float, 0), help="stop tuning after this long; a rerun goes on")
     add("--tp", metavar="N", type=count, help="ranks in a tensor-parallel group (default: all of a stage)")
     add("--pp", metavar="N", type=count, default=1, help="pipeline stages (default: 1)")
     add("--timeout", metavar="SECONDS", type=seconds, default=DEFAULT_TIMEOUT_S, help="for a rank (default: 600)")
@@ -111,7 +111,7 @@ def _check_paths(options: ScriptOptions) -> None:
         raise UsageError(f"--cache needs the path of a JSON file, not {options.cache!r}")
 
 
-def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+def number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = kind(text)

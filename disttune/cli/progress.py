@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from disttune.cli.terminal import printable, say
+from disttune.cache.text import one_line
+from disttune.cli.terminal import say
 
 _WIDTH = 24
 _LINE_EVERY_S = 2.0
@@ -35,7 +36,7 @@ class ProgressBar:
             if self._live is None:
                 self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
                 self._live.start()
-            self._live.update(Text(f"disttune: {printable(line)}"), refresh=True)
+            self._live.update(Text(f"disttune: {one_line(line)}"), refresh=True)
             return
         if done == total or now - self._shown_at >= _LINE_EVERY_S:
             self._shown_at = now

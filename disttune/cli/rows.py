@@ -2,7 +2,11 @@
 
 from typing import Any
 
-from disttune.cache import Entry, describe_tactic
+from disttune.cache import Entry, Environment, Pin, describe_tactic
+from disttune.cache.text import bucket_name
+
+DEFAULT, PINNED = " (default)", " (pinned)"
+_OWN_MINUS_ONE = {"dict": {"tactic": -1}}  # how a tunable function's -1 is stored, where it isn't the default
 
 
 def row_order(entry: Entry) -> tuple[Any, ...]:
@@ -10,15 +14,36 @@ def row_order(entry: Entry) -> tuple[Any, ...]:
     return key.op, key.runners, key.inputs, key.options, key.shapes[::-1], entry.environment, entry.rank or 0
 
 
+def environment_text(environment: Environment) -> str:
+    return f"{environment.device} ({environment.libraries})"
+
+
 def bucket_text(entry: Entry) -> str:
-    shapes = ("x".join("*" if size < 0 else str(size) for size in shape) for shape in entry.key.shapes if shape)
-    kinds = dict.fromkeys(kind for kind in entry.key.inputs.split(", ") if kind not in ("None", "_"))
-    return " ".join(filter(None, (", ".join(shapes), ", ".join(kinds), entry.key.options)))
+    return bucket_name(*entry.key.bucket) or "-"
+
+
+def pinned_bucket_text(pin: Pin) -> str:
+    return "every bucket" if pin.bucket is None else bucket_name(*pin.bucket) or "-"
+
+
+def tactic_label(entry: Entry, tactic: Any) -> str:
+    """One of the entry's candidates, by the name that its author knows."""
+    for default in entry.named_default:
+        if tactic == -1 or tactic == default:
+            return describe_tactic(default) + DEFAULT
+        if tactic == _OWN_MINUS_ONE:
+            return "-1"
+    return "default" if tactic == -1 else describe_tactic(tactic)
 
 
 def pick_text(entry: Entry) -> str:
-    tactic = "default" if entry.tactic == -1 else describe_tactic(entry.tactic)
+    tactic = tactic_label(entry, entry.tactic) + (PINNED if entry.pin else "")
     return tactic if len(entry.key.runners) == 1 else f"{entry.runner} {tactic}"
+
+
+def pin_text(pin: Pin) -> str:
+    tactic = "default" if pin.tactic == -1 else describe_tactic(pin.tactic)
+    return f"{pin.runner} {tactic}" if pin.runner else tactic
 
 
 def figure(entry: Entry, name: str) -> float | None:
@@ -31,3 +56,28 @@ def duration_text(time_us: float | None) -> str:
     if time_us is None:
         return "-"
     return f"{time_us:.1f} us" if time_us < 10_000 else f"{time_us / 1000:.1f} ms"
+
+
+def gain(entry: Entry) -> float | None:
+    time_us, default_us = figure(entry, "time_us"), figure(entry, "default_us")
+    return default_us / time_us if time_us and default_us else None
+
+
+def gain_text(entry: Entry) -> str:
+    return "-" if (ratio := gain(entry)) is None else f"{ratio:.2f}x"
+
+
+def notes(entry: Entry, *, cached: bool = False) -> list[str]:
+    failures = entry.evidence.get("failures")
+    kinds = [item.get("kind") for item in failures if isinstance(item, dict)] if isinstance(failures, list) else []
+    rejected = kinds.count("VerificationError")
+    applying = {
+        f"rank {entry.rank}": entry.rank is not None,
+        f"group of {entry.group_size}": entry.group_size is not None,
+        "cached": cached,
+        "unfinished": not entry.complete and not entry.pin,
+        "unverified": not entry.evidence.get("verified") and not entry.pin,
+        f"{rejected} rejected": rejected > 0,
+        f"{len(kinds) - rejected} failed": len(kinds) > rejected,
+    }
+    return [note for note, applies in applying.items() if applies]

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from disttune.cache import Entry
-from disttune.cli.rows import bucket_text, duration_text, figure, pick_text, row_order
-from disttune.cli.terminal import printable
+from disttune.cache.text import counted, one_line
+from disttune.cli.rows import bucket_text, duration_text, figure, gain_text, notes, pick_text, row_order
 from disttune.tuner.ledger import Ledger
 
 _COLUMNS = ("op", "bucket", "pick", "time", "gain", "notes")
@@ -18,7 +18,7 @@ _PIPE_WIDTH = 400  # wide enough that nothing wraps in a log
 
 
 def print_summary(ledger: Ledger, cache: str, ranks: int) -> None:
-    entries = sorted(ledger.entries.values(), key=row_order)
+    entries = sorted((ledger.entries | ledger.pinned).values(), key=row_order)
     # Open MPI makes a rank's stdout a terminal even when the job's output goes to a log, but not its stderr.
     on_terminal = sys.stdout.isatty() and sys.stderr.isatty()
     console = Console(file=sys.stdout, force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
@@ -26,8 +26,8 @@ def print_summary(ledger: Ledger, cache: str, ranks: int) -> None:
         if entries:
             console.print(_table(entries, ledger))
         for op, reason in sorted(ledger.untuned.items()):
-            console.print(Text(printable(f"{op} has untuned buckets, because {reason}")))
-        console.print(Text(printable(_closing_line(ledger, cache, ranks))))
+            console.print(Text(one_line(f"{op} has untuned buckets, because {reason}")))
+        console.print(Text(one_line(_closing_line(ledger, cache, ranks))))
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
     sys.stdout.write(text.encode(console.encoding, "replace").decode(console.encoding))
     sys.stdout.flush()
@@ -41,40 +41,23 @@ def _table(entries: list[Entry], ledger: Ledger) -> Table:
     for name in names:
         table.add_column(name, justify="right" if name in ("time", "gain") else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row[: len(names)]))
+        table.add_row(*(Text(one_line(cell)) for cell in row[: len(names)]))
     if len(entries) > _MAX_ROWS:
         table.add_row(f"… and {len(entries) - _MAX_ROWS} more")
     return table
 
 
 def _cells(entry: Entry, ledger: Ledger) -> tuple[str, ...]:
-    time_us, default_us = figure(entry, "time_us"), figure(entry, "default_us")
-    gain = f"{default_us / time_us:.2f}x" if time_us and default_us else "-"
-    return entry.key.op, bucket_text(entry), pick_text(entry), duration_text(time_us), gain, _notes(entry, ledger)
-
-
-def _notes(entry: Entry, ledger: Ledger) -> str:
-    failures = entry.evidence.get("failures")
-    kinds = [item.get("kind") for item in failures if isinstance(item, dict)] if isinstance(failures, list) else []
-    rejected = kinds.count("VerificationError")
-    notes = {
-        f"rank {entry.rank}": entry.rank is not None,
-        "cached": entry.slot not in ledger.tuned,
-        "unfinished": not entry.complete,
-        "unverified": not entry.evidence.get("verified"),
-        f"{rejected} rejected": rejected > 0,
-        f"{len(kinds) - rejected} failed": len(kinds) > rejected,
-    }
-    return ", ".join(note for note, applies in notes.items() if applies)
+    time = duration_text(figure(entry, "time_us"))
+    remarks = notes(entry, cached=entry.slot not in ledger.tuned and not entry.pin)
+    return entry.key.op, bucket_text(entry), pick_text(entry), time, gain_text(entry), ", ".join(remarks)
 
 
 def _closing_line(ledger: Ledger, cache: str, ranks: int) -> str:
-    tuned, reused = len(ledger.tuned), len(ledger.entries) - len(ledger.tuned)
+    tuned, reused = len(ledger.tuned), len(ledger.entries.keys() - ledger.tuned - ledger.pinned.keys())
+    pinned = f" Left {counted(len(ledger.pinned), 'pinned bucket')} alone." if ledger.pinned else ""
     if not tuned:
-        return f"Nothing was timed: {_count(reused, 'bucket')} came from {cache}." if reused else "Nothing was tuned."
-    line = f"Tuned {_count(tuned, 'bucket')} on {_count(ranks, 'rank')} in {ledger.tuning_s:.1f} s"
-    return f"{line}{f', and reused {reused}' if reused else ''}. Saved to {cache}."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+        line = f"Nothing was timed: {counted(reused, 'bucket')} came from {cache}." if reused else "Nothing was tuned."
+        return line + pinned
+    line = f"Tuned {counted(tuned, 'bucket')} on {counted(ranks, 'rank')} in {ledger.tuning_s:.1f} s"
+    return f"{line}{f', and reused {reused}' if reused else ''}.{pinned} Saved to {cache}."

@@ -4,10 +4,11 @@ import re
 import sys
 import time
 
+from disttune.cache.text import one_line
 from disttune.comm import DistributedError
 from disttune.comm.launcher import detect_launch
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UsageError(Exception):
@@ -31,7 +32,7 @@ def refuse(message: str, status: int = 1) -> int:
     except DistributedError:
         speaks = True
     if speaks:
-        say(message)
+        say(one_line(message))
     else:
         time.sleep(1.0)  # a launcher may kill the rank that speaks as soon as another exits
     return status

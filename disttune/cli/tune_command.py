@@ -83,7 +83,7 @@ def _wind_up(tuner: AutoTuner, bar: ProgressBar, cache: str) -> str:
 
 
 def _conclude(ledger: Ledger, options: TuneOptions, comm: Communicator) -> None:
-    if not ledger.entries and not ledger.untuned:
+    if not ledger.entries and not ledger.untuned and not ledger.pinned:
         but = " other than those skipped" if options.skip else ""
         say(f"nothing to tune: {options.script} called no tunable op{but}")
     elif not options.quiet:

@@ -12,7 +12,7 @@ from disttune.cache import CacheError, describe_tactic
 from disttune.comm import Communicator, DistributedError, Mapping
 from disttune.comm.launcher import detect_launch
 from disttune.comm.mapping import fit_mapping
-from disttune.log import logger
+from disttune.log import Notices, logger
 from disttune.spec import FALLBACK, FakeTensor, OptimizationProfile, TunableRunner, TuningConfig
 from disttune.spec.space import BucketSpace, shapes_of
 from disttune.tuner.call import Call, check_arguments
@@ -23,6 +23,7 @@ from disttune.tuner.lookup import CacheMissError, Finder, Lookup
 from disttune.tuner.memo import NO_SIGNATURE, call_signature, config_signature, remember
 from disttune.tuner.miss import tune_call
 from disttune.tuner.profiling_cache import ProfilingCache, as_shapes
+from disttune.tuner.reasons import Reasons
 from disttune.tuner.session import Session
 from disttune.tuner.settings import Settings
 from disttune.tuner.state import TunerState
@@ -43,6 +44,8 @@ class AutoTuner:
     def __init__(self) -> None:
         self._state = TunerState()
         self._finder = Finder(self._state.table)
+        self._reasons = Reasons(self._state.table)
+        self._explained: set[Hashable] = set()  # a reason takes a search, so it is found only for a new warning
         self.profiling_cache = ProfilingCache(self._state.table)
         self._lookups: dict[Hashable, Lookup] = {}
         self._contexts: list[Context] = []
@@ -96,8 +99,8 @@ class AutoTuner:
             lookup = self._resolve((custom_op, runners, tuning_config, inputs, kwargs), signature)
         if lookup.miss is not None:
             self._report_miss(custom_op, lookup)
-            return runners[0], FALLBACK
-        state.stats.by_op[custom_op].hits += 1
+        else:
+            state.stats.by_op[custom_op].hits += 1
         return runners[lookup.runner_index], lookup.tactic
 
     def search_cache(
@@ -117,7 +120,7 @@ class AutoTuner:
             # Callers describe an input that isn't a tensor in various ways.
             call.shapes = tuple(given if own else () for given, own in zip(shapes, call.shapes, strict=True))
         lookup = None if call is None else self._finder.look_up(call, group, rounding)
-        if lookup is None or lookup.miss:
+        if lookup is None or lookup.entry is None:
             shapes = shapes if call is None else call.shapes
             lookup = self._finder.look_up_by_shapes(custom_op, runners, tuning_config, shapes, call, group, rounding)
         if lookup.space is None:
@@ -154,10 +157,12 @@ class AutoTuner:
     def clear_cache(self) -> None:
         self._state.table.clear()
         self._state.notices.clear()
+        self._explained.clear()
 
     def reset_statistics(self) -> None:
         self._state.stats = Statistics()
         self._state.notices.clear()
+        self._explained.clear()
 
     def print_statistics(self) -> None:
         print(self.stats)
@@ -166,11 +171,13 @@ class AutoTuner:
         for entry in sorted(self._state.table.in_use(), key=lambda entry: entry.key):
             call = " ".join(filter(None, (entry.key.op, str(entry.key.shapes), entry.key.inputs, entry.key.options)))
             print(f"{call}: {describe_tactic(entry.tactic)} of {entry.runner}, {entry.evidence.get('time_us')} us")
+        for pin in self._state.table.pins.own.active():
+            print(f"{pin.op} {pin.bucket or 'in every bucket'}: pinned to {describe_tactic(pin.tactic)}")
 
     def _open(
-        self, settings: Settings, path: str | os.PathLike[str] | None
+        self, settings: Settings, path: str | os.PathLike[str] | None, *, must_be_sound: bool = False
     ) -> contextlib.AbstractContextManager[Context]:
-        return open_context(self._state, self._contexts, settings, path)
+        return open_context(self._state, self._contexts, settings, path, must_be_sound)
 
     def _context(self) -> Context | None:
         if self._contexts:
@@ -255,10 +262,18 @@ class AutoTuner:
         context = self._context()
         if context is not None and op in context.settings.skip_ops:
             return
+        state, miss = self._state, lookup.miss or ""
+        if (log := state.misses) is not None:
+            log.count(op, lookup)
         if context is not None and context.settings.strict:
-            raise CacheMissError(f"no tuned tactic for {op!r} at {lookup.shapes}: {lookup.miss}")
-        message = "%r uses its fallback at %s, because %s. Further misses are only counted, in AutoTuner.stats"
-        self._state.notices.warn(("miss", op), message, op, lookup.shapes, lookup.miss)
+            reason = self._reasons.explain(miss, lookup.places)
+            raise CacheMissError(f"no tuned tactic for {op!r} at {lookup.shapes}: {reason}")
+        topic = "pin" if lookup.refuses_pin else "miss", op
+        if topic not in self._explained and len(self._explained) < Notices.LIMIT and (log is None or log.warns):
+            self._explained.add(topic)
+            message = "%r uses its %s at %s (%s). Further misses are only counted, in AutoTuner.stats"
+            uses = "measured pick" if lookup.has_pick else "fallback"
+            state.notices.warn(topic, message, op, uses, lookup.shapes, self._reasons.explain(miss, lookup.places))
 
     def _take_turn(self, op: str) -> bool:
         """One thread tunes at a time. Its tactic may itself be waiting for this thread, as it does for autograd's."""
@@ -303,6 +318,7 @@ def _leave_job_in_child() -> None:
     AutoTuner._instance_lock = threading.Lock()
     if (tuner := AutoTuner._instance) is not None:
         tuner._contexts.clear()
+        tuner._state.misses = None
         tuner._tuning = threading.RLock()
         tuner._state.attach(Mapping(), Communicator())
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from disttune.cache import Entry, Slot, merge_into
+from disttune.comm import DistributedError
+from disttune.comm.errors import list_by_state
 from disttune.spec import DistributedTuningStrategy
 from disttune.spec.space import Bucket
 from disttune.tuner.budget import Deadline
@@ -46,6 +48,8 @@ class Contest:
         give_up = functools.partial(self._give_up, [bucket])
         if problem := _first_failure(replies):
             return give_up(f"building its inputs or listing its tactics failed: {problem}")
+        if self._bench.lockstep and any(opening.pinned for opening in openings.values()):
+            return self._agree_on_pin(bucket, openings)
         timed_by = self._field(openings)
         if not timed_by:
             some = any(opening.listed for opening in openings.values())
@@ -69,6 +73,15 @@ class Contest:
         if not heat.complete and self._bench.context.settings.retune and self._with_one_pick([bucket]):
             return give_up(f"{_OUT_OF_TIME}: it keeps its earlier pick", len(failures))
         return self._record(openings, heat, winner, failures, tried, started)
+
+    def _agree_on_pin(self, bucket: Bucket, openings: dict[int, Opening]) -> None:
+        if len({opening.pinned for opening in openings.values()}) > 1:
+            uses = {rank: str(opening.pinned or "no pin that it can use") for rank, opening in openings.items()}
+            raise DistributedError(
+                f"the ranks of the collective op {self._bench.call.op!r} aren't pinned alike in bucket {bucket}, so "
+                f"they would run different tactics: pin the whole op, or unpin it. {list_by_state(uses)}"
+            )
+        self._team.ask_all(Workbench.keep_pin)
 
     def _give_up(self, buckets: Sequence[Bucket], reason: str, failures: int = 0, *, keep: bool = True) -> None:
         # Ranks with different entries must not be left with them. Equal ones are better than the fallback.
@@ -139,13 +152,15 @@ class Contest:
     ) -> None:
         # Ranks with the same key and device make the same entry, and the first of them journals it.
         writers = {opening.slot: rank for rank, opening in reversed(openings.items()) if rank not in holders}
-        evidence = evidence_of(heat, winner, failures, all_are_finalists=self._deals) | {
+        listed = dict.fromkeys(candidate for opening in openings.values() for candidate in opening.listed)
+        evidence = evidence_of(heat, winner, failures, listed, all_are_finalists=self._deals) | {
             "ranks": list(self._team.ranks),
             "timer": self._bench.trials.timer.describe(),
-            "listed": len({candidate for opening in openings.values() for candidate in opening.listed}),
             "tried": tried,
             "tuning_s": round(time.monotonic() - started, 4),
         }
+        if named := self._bench.trials.named_default():
+            evidence["default_tactic"] = named[0]
         outcome = Outcome(
             winner,
             self._bench.strategy.value,

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from disttune.cache import Entry
 from disttune.log import Notices
 from disttune.tuner.budget import Budget
+from disttune.tuner.call import Candidate
 from disttune.tuner.session import Session
 from disttune.tuner.settings import Settings
 from disttune.tuner.state import TunerState
@@ -23,6 +24,7 @@ class Context:
         inherited = None if outer is None or settings.retune else outer
         self._settled: dict[Place, str] = inherited._settled if inherited else {}
         self.fresh: set[str] = inherited.fresh if inherited else set()  # the tunings made in this block
+        self.pinned: dict[Hashable, Candidate | None] = outer.pinned if outer else {}  # as checked; None if unusable
         self.notices: Notices = outer.notices if outer else Notices()
         self.given_up: set[Place] = set()
         self.cleanups = contextlib.ExitStack()
@@ -69,7 +71,11 @@ class Context:
 
 @contextlib.contextmanager
 def open_context(
-    state: TunerState, stack: list[Context], settings: Settings, path: str | os.PathLike[str] | None
+    state: TunerState,
+    stack: list[Context],
+    settings: Settings,
+    path: str | os.PathLike[str] | None,
+    must_be_sound: bool,
 ) -> Iterator[Context]:
     outer = stack[-1] if stack else None
     tuning = next((context.session for context in reversed(stack) if context.session.tunes), None)
@@ -78,7 +84,7 @@ def open_context(
             # Not collective, so that a library may open a block on some ranks of a job that is already tuning.
             session = tuning
         else:
-            session = Session(state, settings.tune, path, tuning)
+            session = Session(state, settings.tune, path, tuning, must_be_sound=must_be_sound)
             settings = exits.enter_context(session.opened(settings))
         context = Context(state, session, settings, outer)
         exits.enter_context(context.cleanups)

@@ -49,6 +49,11 @@ def environment_of(device: torch.device) -> Environment:
     return Environment(f"cuda: {torch.cuda.get_device_name(device)}", libraries)
 
 
+def local_environment() -> Environment:
+    """That of this rank's GPU, if it has one."""
+    return environment_of(torch.device(torch.cuda.current_device()) if torch.cuda.is_available() else _CPU)
+
+
 def is_local(environment: Environment) -> bool:
     """Whether this rank's own CPU or GPU is the one described."""
     if not environment.device.startswith("cuda"):

@@ -1,5 +1,6 @@
 """What an entry says about why its pick won."""
 
+from collections.abc import Collection
 from typing import Any
 
 from disttune.search import Measurement
@@ -8,14 +9,22 @@ from disttune.tuner.heat import Heat
 from disttune.tuner.reports import Failure
 
 _FINALISTS_SHOWN = 4
+_SHORT_LIST = 16  # candidates; the whole of a longer list would swell the file
 
 
 def evidence_of(
-    heat: Heat, winner: Candidate, failures: dict[Candidate, Failure], *, all_are_finalists: bool
+    heat: Heat,
+    winner: Candidate,
+    failures: dict[Candidate, Failure],
+    listed: Collection[Candidate],
+    *,
+    all_are_finalists: bool,
 ) -> dict[str, Any]:
     measurements = sorted(heat.measurements(), key=lambda measurement: measurement.config != winner)
     default = next((m for m in measurements if m.config.is_fallback), None)
     finalists = [m for n, m in enumerate(measurements) if all_are_finalists or n < _FINALISTS_SHOWN or m is default]
+    named = {*failures, *(m.config for m in finalists)}
+    others = [_names(c) for c in listed if c not in named] if len(listed) <= _SHORT_LIST else []
     return {
         **_summary(measurements[0]),
         "default_us": None if default is None else round(default.median_us, 3),
@@ -33,6 +42,8 @@ def evidence_of(
             {**_names(candidate), "rank": failure.rank, "kind": failure.kind, "message": failure.message}
             for candidate, failure in failures.items()
         ],
+        **({"others": others} if others else {}),  # so that `pin` can tell a typo
+        "listed": len(listed),
     }
 
 

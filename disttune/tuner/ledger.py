@@ -11,6 +11,7 @@ class Ledger:
 
     entries: dict[Slot, Entry] = field(default_factory=dict)
     tuned: set[Slot] = field(default_factory=set)
+    pinned: dict[Slot, Entry] = field(default_factory=dict)  # as `Entry.under` shows them
     untuned: dict[str, str] = field(default_factory=dict)  # the reason, by op
     withdrawn: set[tuple[Slot, str]] = field(default_factory=set)  # stale or broken entries, with their tuning_id
     tuning_s: float = 0.0  # on the rank that spent most
@@ -27,6 +28,7 @@ class Ledger:
     def include(self, other: "Ledger") -> None:
         merge_into(self.entries, other.entries.values())
         self.tuned |= other.tuned
+        self.pinned |= other.pinned
         self.withdrawn |= other.withdrawn
         self.untuned = other.untuned | self.untuned
         self.tuning_s = max(self.tuning_s, other.tuning_s)

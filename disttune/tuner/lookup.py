@@ -2,18 +2,24 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from disttune.cache import Entry, Shapes, decode_tactic
+from disttune.cache import Entry, Key, Shapes, decode_tactic
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.identity import identities_of
-from disttune.spec.runner import ForeignRunner
 from disttune.spec.space import Bucket, BucketSpace
 from disttune.tuner.call import Call, versions_of
-from disttune.tuner.environment import is_local
-from disttune.tuner.table import EntryTable
+from disttune.tuner.environment import is_local, local_environment
+from disttune.tuner.listing import ListingRunner, UnusablePick
+from disttune.tuner.pins import check_validity, mark_of, pick_of, refusal
+from disttune.tuner.reasons import NO_ENTRY
+from disttune.tuner.table import EntryTable, Place, place_of
+
+if TYPE_CHECKING:
+    from disttune.tuner.miss_log import Tally
 
 _MAX_VALIDITY_ANSWERS = 4096
+_NOT_AGREED = "its group hasn't agreed on it: load the cache with autotune() on all ranks"
 
 
 class CacheMissError(RuntimeError, LookupError):
@@ -27,9 +33,30 @@ class Lookup:
     runner_index: int = 0
     tactic: Any = FALLBACK
     miss: str | None = None  # the reason
-    entry: Entry | None = None
+    has_pick: bool = False  # also on a miss, where the measured pick stands in for a pin that can't be used
+    refuses_pin: bool = False
+    entry: Entry | None = None  # the measured one, even under a pin
+    places: tuple[Place, ...] = ()  # where a miss looked
+    tally: "Tally | None" = None
     space: BucketSpace | None = None  # not kept when the lookup is remembered: it refers to the config
     is_settled: bool = False  # nothing is left to tune for this call, as long as `generation` lasts
+
+
+class _View(NamedTuple):
+    """A call under one way of rounding its sizes."""
+
+    rounding: tuple[int, ...]
+    space: BucketSpace
+    place: Place
+    entry: Entry | None
+
+
+class _Question(NamedTuple):
+    runners: Sequence[TunableRunner]
+    identities: Sequence[str]
+    call: Call | None  # None if its inputs or its kwargs aren't known
+    group: Sequence[str]
+    is_forced: bool  # to round in one way
 
 
 class Finder:
@@ -39,15 +66,14 @@ class Finder:
 
     def look_up(self, call: Call, group: Sequence[str], round_up_to: tuple[int, ...]) -> Lookup:
         """`group` names the processes that would run a collective op together."""
-        generation = self._table.generation  # read first, so that a change meanwhile outdates the result
+        lookup = Lookup(self._table.generation, call.shapes)  # read first, so that a change meanwhile outdates it
         size = len(group) if call.config.collective else None
-        found = []
+        views = []
         for rounding in self._roundings(call.op, round_up_to):
             space = call.space(rounding)
-            entry = self._table.find((call.key(space, space.current), call.environment, size))
-            if entry is not None:
-                found.append((entry, space, rounding))
-        return self._choose(Lookup(generation, call.shapes), found, call.runners, group, bool(round_up_to))
+            place = call.key(space, space.current), call.environment, size
+            views.append(_View(rounding, space, place, self._table.find(place)))
+        return self._choose(lookup, views, _Question(call.runners, call.identities, call, group, bool(round_up_to)))
 
     def look_up_by_shapes(
         self,
@@ -60,64 +86,113 @@ class Finder:
         round_up_to: tuple[int, ...],
     ) -> Lookup:
         """For a caller that doesn't have the whole key. `call` has the inputs, if known, but not the kwargs."""
-        lookup = Lookup(self._table.generation, shapes)
-        wanted = op, tuple(sorted(identities_of(runners))), len(group) if config.collective else None
+        lookup, identities = Lookup(self._table.generation, shapes), identities_of(runners)
+        wanted = op, tuple(sorted(identities)), len(group) if config.collective else None
         entries = [e for e in self._table.in_use() if (e.key.op, e.key.runners, e.group_size) == wanted]
-        found = []
+        views = []
         for rounding in self._roundings(op, round_up_to):
             space = BucketSpace(config, shapes, rounding)
             fits = [entry for entry in entries if _fits(entry, space, space.current, call)]
             if len(fits) == 1:
-                found.append((fits[0], space, rounding))
-        return self._choose(lookup, found, runners, group, bool(round_up_to))
+                views.append(_View(rounding, space, place_of(fits[0]), fits[0]))
+            elif call is not None:
+                views.append(
+                    _View(rounding, space, (call.key(space, space.current), call.environment, wanted[2]), None)
+                )
+            else:  # only a pin of the whole op can fit
+                key = Key(op, wanted[1], space.key_shapes(space.current), "?", "?")
+                views.append(_View(rounding, space, (key, local_environment(), wanted[2]), None))
+        return self._choose(lookup, views, _Question(runners, identities, None, group, bool(round_up_to)))
 
-    def _roundings(self, op: str, forced: tuple[int, ...]) -> list[tuple[int, ...]]:
-        return [forced] if forced else [(), *sorted(self._table.roundings.get(op, ()))]
-
-    def _choose(
-        self,
-        lookup: Lookup,
-        found: list[tuple[Entry, BucketSpace, tuple[int, ...]]],
-        runners: Sequence[TunableRunner],
-        group: Sequence[str],
-        forced: bool,
-    ) -> Lookup:
-        # Sizes keep rounding the way that they did when the op was last tuned.
-        found = [item for item in found if forced or item[2] in ((), item[0].round_up_to)]
-        if not found:
-            lookup.miss = "it was never tuned for these shapes, dtypes and flags on this device and library version"
-            return lookup
-        entry, space, _ = max(found, key=lambda item: (item[0].round_up_to == item[2], item[0].tuned_at_us))
-        identities = identities_of(runners)
-        try:
-            if entry.runner_versions != versions_of(runners, identities):
-                raise LookupError("it was tuned for another version of a runner")
-            if entry.group_size is not None and not self._table.is_accepted(entry, group):
-                raise LookupError("its group hasn't agreed on the entry: load it with autotune() on all ranks")
-            if entry.runner not in identities:
-                raise LookupError(f"the call doesn't have its pick's runner, {entry.runner}")
-            index, tactic = identities.index(entry.runner), decode_tactic(entry.tactic)
-        except LookupError as error:
-            lookup.miss = str(error)
-            return lookup
-        if self._is_valid(runners[index], entry, tactic, lookup.shapes):
-            lookup.runner_index, lookup.tactic, lookup.space, lookup.entry = index, tactic, space, entry
-        else:
-            lookup.miss = f"is_valid refused the bucket's pick, {tactic!r}"
-        return lookup
-
-    def _is_valid(self, runner: TunableRunner, entry: Entry, tactic: Any, shapes: Shapes) -> bool:
+    def _is_valid(self, runner: TunableRunner, tactic: Any, shapes: Shapes, name: Hashable) -> bool:
+        """`name` stands for the runner and the tactic."""
         if type(runner).is_valid is TunableRunner.is_valid:
             return True
-        if isinstance(runner, ForeignRunner):  # its arguments aren't in `shapes`
-            return runner.is_valid(tactic, shapes)
-        question = type(runner), entry.runner, entry.tuning_id, repr(entry.tactic), shapes
+        question = type(runner), name, shapes
         answer = self._validity.get(question)
         if answer is None:
             if len(self._validity) >= _MAX_VALIDITY_ANSWERS:
                 self._validity.clear()
             answer = self._validity[question] = bool(runner.is_valid(tactic, shapes))
         return answer
+
+    def _roundings(self, op: str, forced: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [forced] if forced else [(), *sorted(self._table.roundings.get(op, ()))]
+
+    def _choose(self, lookup: Lookup, views: list[_View], question: _Question) -> Lookup:
+        # Sizes keep rounding the way that they did when the op was last tuned.
+        found = [
+            (v, v.entry) for v in views if v.entry and (question.is_forced or v.rounding in ((), v.entry.round_up_to))
+        ]
+        if found:
+            view, entry = max(found, key=lambda item: (item[1].round_up_to == item[0].rounding, item[1].tuned_at_us))
+            views = [view]
+            try:
+                lookup.runner_index, lookup.tactic = self._measured_pick(entry, lookup.shapes, question)
+                lookup.space, lookup.entry, lookup.has_pick = view.space, entry, True
+            except UnusablePick as error:
+                lookup.miss = str(error)
+        else:
+            lookup.miss = NO_ENTRY
+        if views[0].place[0].op in self._table.pins.ops:
+            self._apply_pin(lookup, views, question)
+        lookup.places = tuple(view.place for view in views)
+        return lookup
+
+    def _measured_pick(self, entry: Entry, shapes: Shapes, question: _Question) -> tuple[int, Any]:
+        runners, identities, call, group, _ = question
+        if entry.runner_versions != versions_of(runners, identities):
+            changed = "its code" if isinstance(runners[0], ListingRunner) else "the version of a runner"
+            raise UnusablePick(f"changed candidates: {changed} has changed since it was tuned")
+        if entry.group_size is not None and not self._table.is_accepted(entry, group):
+            raise UnusablePick(_NOT_AGREED)
+        if entry.runner not in identities:
+            raise UnusablePick(f"changed candidates: the call doesn't have its pick's runner, {entry.runner}")
+        index = identities.index(entry.runner)
+        runner = runners[index]
+        if isinstance(runner, ListingRunner) and runner.fixed_listing() not in (None, *entry.candidates.values()):
+            raise UnusablePick("changed candidates: its list of tactics has been edited since it was tuned")
+        try:
+            tactic = decode_tactic(entry.tactic)
+        except LookupError as error:
+            raise UnusablePick(f"changed candidates: {error}") from None
+        if call is not None and isinstance(runner, ListingRunner):
+            try:
+                runner.as_listed(tactic, call.inputs, call.kwargs)
+            except UnusablePick as error:
+                raise UnusablePick(f"changed candidates: its pick was {tactic!r}, but {error}") from None
+        if not self._is_valid(runner, tactic, shapes, (entry.runner, entry.tuning_id, repr(entry.tactic))):
+            raise UnusablePick(f"is_valid refused the bucket's pick, {tactic!r}")
+        return index, tactic
+
+    def _apply_pin(self, lookup: Lookup, views: list[_View], question: _Question) -> None:
+        pins, group = self._table.pins, question.group
+        found = []
+        for view in views:
+            is_joint = view.place[2] is not None and len(group) > 1
+            agreed = pins.shared(view.place, group) if is_joint else pins.find(view.place)
+            pin = agreed or pins.find(view.place)
+            if pin and (not pin.bucket or view.entry or question.is_forced or view.rounding in ((), pin.round_up_to)):
+                found.append((pin, view, agreed is not None))
+        if not found:
+            return
+        pin, view, is_agreed = max(found, key=lambda item: item[0].bucket is not None)
+        try:
+            if not is_agreed:
+                raise UnusablePick(_NOT_AGREED)
+            if failure := pins.failures.get(mark_of(view.place, pin)):
+                raise UnusablePick(failure)
+            index, tactic = pick_of(pin, question.identities)
+            runner, call = question.runners[index], question.call
+            if call is not None and isinstance(runner, ListingRunner):
+                tactic = runner.as_listed(tactic, call.inputs, call.kwargs)
+            name = question.identities[index], versions_of(question.runners, question.identities), pin.precedence
+            check_validity(lambda: self._is_valid(runner, tactic, lookup.shapes, name), tactic)
+        except UnusablePick as error:
+            lookup.miss, lookup.refuses_pin = refusal(pin, error), True
+            return
+        lookup.runner_index, lookup.tactic, lookup.space = index, tactic, view.space
+        lookup.miss, lookup.has_pick = None, True
 
 
 def _fits(entry: Entry, space: BucketSpace, bucket: Bucket, call: Call | None) -> bool:

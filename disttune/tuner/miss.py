@@ -90,7 +90,7 @@ def _tune_strictly(bench: Workbench, picks: dict[Bucket, Any]) -> None:
 
 def _insist_on_one_pick(bench: Workbench, meeting: Meeting, doing: str) -> None:
     """The ranks are about to launch a collective op, each with the pick of another bucket."""
-    (pick,) = bench.served_picks([bench.space.current])
+    pick = bench.pinned_pick(bench.place(bench.space.current)) or bench.served_picks([bench.space.current])[0]
     together = meeting.summon(doing, (bench.space.current, None if pick is None or pick.is_fallback else pick))
     if len({theirs for _, theirs in together.notes}) > 1:
         uses = (f"bucket {bucket}, {theirs or 'the fallback'}" for bucket, theirs in together.notes)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from disttune.cache import Entry, Key, Shapes, read_cache, save_entries
+from disttune.cache import Entry, Key, Shapes, Stored, read_stored, save_entries
 from disttune.log import logger
 from disttune.spec import TunableRunner, TuningConfig
 from disttune.spec.identity import identity_of
@@ -45,9 +45,11 @@ class ProfilingCache:
     def load_cache(self, path: str | os.PathLike[str], rank: int = 0) -> None:
         """Load the file's entries for any rank, and those stored for `rank`. They replace what is in memory."""
         _check_rank(rank)
-        entries = [entry for entry in read_existing(path) if entry.rank in (None, rank)]
+        stored = read_existing(path)
+        entries = [entry for entry in stored.entries if entry.rank in (None, rank)]
         # One rank alone must not part with a pick that its group runs together.
         self._table.put([entry for entry in entries if not self._table.has_agreed_entry(place_of(entry))])
+        self._table.put_pins(stored.pins)
 
     def save_cache(self, path: str | os.PathLike[str], rank: int = 0) -> None:
         """Merge the entries into the file. Those tuned under `INDEPENDENT` are stored for `rank`."""
@@ -57,17 +59,17 @@ class ProfilingCache:
             is_own = entry.rank is not None or (rank != 0 and entry.strategy == INDEPENDENT)
             return entry._replace(rank=rank) if is_own else entry
 
-        save_entries(path, map(stored, self._table.in_use()))
+        save_entries(path, map(stored, self._table.in_use()), pins=self._table.pins.own)
 
     def __len__(self) -> int:
         return len(self._table.in_use())
 
 
-def read_existing(path: str | os.PathLike[str]) -> list[Entry]:
-    entries = read_cache(path)
-    if not entries and not os.path.exists(path):
+def read_existing(path: str | os.PathLike[str]) -> Stored:
+    stored = read_stored(path)
+    if not stored.entries and not stored.pins and not os.path.exists(path):
         logger.warning("%s: there is no such cache file, so nothing was loaded", path)
-    return entries
+    return stored
 
 
 def _check_rank(rank: int) -> None:

@@ -44,6 +44,7 @@ class Opening(NamedTuple):
     held: Candidate | None  # the pick of an entry that still holds
     previous: Candidate | None  # the pick of any entry, however stale or unfinished
     previous_at_us: int
+    pinned: Candidate | None  # only where the bucket can use it
 
 
 class Warming(NamedTuple):

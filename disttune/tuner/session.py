@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from disttune.cache import CacheError, CacheWriter, Entry, Slot, check_writable, merge_into, read_cache
+from disttune.cache import CacheError, CacheWriter, Entry, Pins, Slot, Stored, check_writable, merge_into, read_stored
 from disttune.comm import Address, Channel, Communicator, DistributedError, Meeting
 from disttune.comm.channel import blame
 from disttune.log import logger
@@ -21,15 +21,22 @@ from disttune.tuner.table import place_of
 
 class Session:
     def __init__(
-        self, state: TunerState, tunes: bool, path: str | os.PathLike[str] | None, outer: "Session | None"
+        self,
+        state: TunerState,
+        tunes: bool,
+        path: str | os.PathLike[str] | None,
+        outer: "Session | None",
+        *,
+        must_be_sound: bool = False,
     ) -> None:
+        """With `must_be_sound`, a missing, empty or damaged file is an error."""
         self.tunes = tunes
         self.comm: Communicator = state.comm if tunes or path is not None else Communicator()
         if outer is not None and outer.comm.world_size > 1:
             self.comm = outer.comm
         self.ledger: Ledger = outer.ledger if outer else Ledger()
         self.owners: dict[Any, dict[Candidate, int]] = {}
-        self._state, self._path = state, path
+        self._state, self._path, self._must_be_sound = state, path, must_be_sound
         self._post, self._ranks = self.comm._post, range(self.comm.world_size)
         self._outer = outer if outer is not None and outer.comm is self.comm else None
         self._writer: CacheWriter | None = None
@@ -127,16 +134,19 @@ class Session:
         # On the outer session's channel, a rank that is leaving that one instead is noticed at once.
         channel = self._channel if self._outer is None else self._outer._channel
         step = f"entering autotune() to {'tune' if self.tunes else 'load a cache'}"
-        held = self._state.table.all() if self.comm.world_size > 1 else []
+        table = self._state.table
+        held = Stored(table.all(), table.pins.own) if self.comm.world_size > 1 else Stored([], Pins())
         answer = channel.exchange_each(step, (wishes, held, leftovers), self._load)
         if isinstance(answer, CacheError):
             self._writer = None
             raise answer
-        settings, shared, own = answer
+        settings, shared, own, pins, owners = answer
         entries = [*(pickle.loads(shared) if isinstance(shared, bytes) else shared), *own]
         if self.comm.world_size == 1:  # one rank alone must not part with a pick that an op's own group runs together
             entries = [entry for entry in entries if not self._state.table.has_agreed_entry(place_of(entry))]
-        self._state.table.put(entries)
+        table.put(entries)
+        table.put_pins(pins, self.comm._processes)
+        table.owners |= owners
         if self.comm.rank != 0:
             self._synced = {entry.slot: entry for entry in entries}
         if self.comm.world_size > 1 and any(entry.group_size is not None for entry in entries):
@@ -145,29 +155,40 @@ class Session:
             self._state.table.note_acceptance(agreed, replace=True)
         return Settings(*settings)._replace(strict=wishes.strict)
 
-    def _load(self, offers: list[tuple[Settings, list[Entry], list[Entry]]]) -> list[Any]:
+    def _load(self, offers: list[tuple[Settings, Stored, list[Entry]]]) -> list[Any]:
         settings = joint_settings([wishes for wishes, _, _ in offers])
         stored: dict[Slot, Entry] = {}
         earlier = self.note_work("reading the cache")
         try:
-            if self._path is not None and self.tunes:
-                check_writable(self._path)
-            if self._path is not None:
-                merge_into(stored, (read_cache if self.tunes else read_existing)(self._path))
+            in_file = self._read()
         except CacheError as error:
             return [error] * len(offers)
         finally:
             self.note_work(earlier)
+        merge_into(stored, in_file.entries)
         for rank, (_, held, leftovers) in enumerate(offers):
-            merge_into(self._synced, (entry if entry.rank is None else entry._replace(rank=rank) for entry in held))
+            merge_into(self._synced, (e if e.rank is None else e._replace(rank=rank) for e in held.entries))
             merge_into(stored, leftovers)
         self._synced.update(stored)
         shared: Any = [entry for entry in self._synced.values() if entry.rank is None]
         own: dict[int | None, list[Entry]] = {}
+        owners: dict[str, set[int]] = {}
         for entry in self._synced.values():
             own.setdefault(entry.rank, []).append(entry)
+            if entry.rank is not None:
+                owners.setdefault(entry.key.op, set()).add(entry.rank)
+        pins = Pins(pin for _, held, _ in offers for pin in held.pins).replaced_by(in_file.pins)
         pickled = pickle.dumps(shared) if len(offers) > 1 else None  # once, not for each rank
-        return [(settings, pickled if rank else shared, own.get(rank, [])) for rank in range(len(offers))]
+        return [(settings, pickled if rank else shared, own.get(rank, []), pins, owners) for rank in range(len(offers))]
+
+    def _read(self) -> Stored:
+        if self._path is None:
+            return Stored([], Pins())
+        if self.tunes:
+            check_writable(self._path)
+        if self.tunes or self._must_be_sound:
+            return read_stored(self._path, strict=self._must_be_sound)
+        return read_existing(self._path)
 
     def _tally(self, accepted: list[set[str]]) -> dict[str, frozenset[str]]:
         by_rank = list(zip(self.comm._processes, accepted, strict=True))
@@ -200,7 +221,7 @@ class Session:
             return False
         earlier = self.note_work("writing the cache")
         try:
-            self._writer.save(self._synced.values(), self.ledger.unwanted())
+            self._writer.save(self._synced.values(), self.ledger.unwanted(), self._state.table.pins.own)
         finally:
             self.note_work(earlier)
         return True
@@ -209,6 +230,7 @@ class Session:
         self.abort("inside autotune()", error)
         if self._writer is not None and self._writer.owns_file and not isinstance(error, CacheError):
             try:
-                self._writer.save([*self._synced.values(), *self._state.table.all()], self.ledger.unwanted())
+                table = self._state.table
+                self._writer.save([*self._synced.values(), *table.all()], self.ledger.unwanted(), table.pins.own)
             except CacheError as problem:
                 logger.warning("%s; the finished entries stay in the journal beside it", problem)

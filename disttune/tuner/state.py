@@ -7,6 +7,7 @@ from disttune.comm import Communicator, Peers
 from disttune.comm.mapping import Mapping, tensor_parallel_group
 from disttune.log import Notices
 from disttune.spec import TuningConfig
+from disttune.tuner.miss_log import MissLog
 from disttune.tuner.stats import Statistics
 from disttune.tuner.table import EntryTable
 
@@ -25,6 +26,7 @@ class TunerState:
         self.table = EntryTable()
         self.stats = Statistics()
         self.notices = Notices()
+        self.misses: MissLog | None = None  # kept only where a command will list them
         self.progress: Progress = no_progress
         self.isolate_s: float | None = None  # for ops whose config has no timeout_s
         self.benches: list[Workbench] = []  # the ops being tuned, outermost first

@@ -4,9 +4,10 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from disttune.cache import Entry, Environment, Key
+from disttune.cache import Entry, Environment, Key, Pin
 from disttune.spec import DistributedTuningStrategy
 from disttune.tuner.environment import is_local
+from disttune.tuner.pins import PinTable
 
 Place = tuple[Key, Environment, int | None]  # the last is the size of a collective op's group
 
@@ -31,6 +32,8 @@ class EntryTable:
             self._accepted_by: dict[str, frozenset[str]] = {}
             self.roundings: dict[str, frozenset[tuple[int, ...]]] = {}
             self.already_run: set[tuple[Place, str]] = set()
+            self.pins = PinTable()
+            self.owners: dict[str, set[int]] = {}  # by op, the ranks that the file has entries of their own for
             self.invalidate()
 
     def invalidate(self) -> None:
@@ -47,10 +50,21 @@ class EntryTable:
         with self._lock:
             for entry in entries:
                 (self._shared if entry.rank is None else self._own)[place_of(entry)] = entry
-                known = self.roundings.get(entry.key.op, frozenset())
-                if entry.round_up_to and entry.round_up_to not in known:
-                    self.roundings[entry.key.op] = known | {entry.round_up_to}
+                self._note_rounding(entry.key.op, entry.round_up_to)
             self.invalidate()
+
+    def put_pins(self, pins: Iterable[Pin], processes: Sequence[str] = ()) -> None:
+        """`processes` are those that load them together."""
+        with self._lock:
+            self.pins.load(pins, processes)
+            for pin in self.pins.own.active():
+                self._note_rounding(pin.op, pin.round_up_to)
+            self.invalidate()
+
+    def _note_rounding(self, op: str, round_up_to: tuple[int, ...]) -> None:
+        known = self.roundings.get(op, frozenset())
+        if round_up_to and round_up_to not in known:
+            self.roundings[op] = known | {round_up_to}
 
     def drop(self, place: Place) -> None:
         with self._lock:

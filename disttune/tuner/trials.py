@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from disttune.spec import OptimizationProfile, TuningConfig
+from disttune.cache import encode_tactic
+from disttune.spec import OptimizationProfile, TunableRunner, TuningConfig
 from disttune.spec.inputs import build_inputs
 from disttune.spec.runner import listing_kwargs
 from disttune.timing.compiling import compiling_in_place, first_launches
@@ -14,6 +15,7 @@ from disttune.timing.isolation import CannotIsolateError
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Call, Candidate
 from disttune.tuner.isolated_station import IsolatedStation
+from disttune.tuner.listing import ListingRunner
 from disttune.tuner.parallel import Screener
 from disttune.tuner.reports import Failure, Screening, Verdict, Warming
 from disttune.tuner.station import LocalStation, Problem
@@ -57,6 +59,7 @@ class Trials:
         runners = dict(zip(call.names, call.runners, strict=True))
         config = _launch_config(call.config)
         problem = Problem(call.op, runners, self.tactics, inputs, call.kwargs, config, call.device, rank, lockstep)
+        self._call, self._inputs = call, inputs
         self._op, self._note, self._fallback = call.op, note, problem.fallback
         self._stateless = [name for name, runner in runners.items() if runner is problem.foreign]
         self._verifies = config.verify is not False
@@ -80,6 +83,17 @@ class Trials:
     def prepare(self, runners: Iterable[str]) -> None:
         self._note(f"preparing the runners of {self._op!r}")
         self._local.prepare(runners)
+
+    def as_listed(self, runner: TunableRunner, tactic: Any) -> Any:
+        """Raises UnusablePick where serving, too, would see that the runner doesn't list `tactic`."""
+        return (
+            runner.as_listed(tactic, self._inputs, self._call.kwargs) if isinstance(runner, ListingRunner) else tactic
+        )
+
+    def named_default(self) -> list[Any]:
+        runner = self._call.runners[0]
+        names = runner.named_default(self._inputs, self._call.kwargs) if isinstance(runner, ListingRunner) else ()
+        return list(map(encode_tactic, names))
 
     def run_here(self, candidate: Candidate) -> Failure | None:
         """Run a pick once in this process, which will serve it."""

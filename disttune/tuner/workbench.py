@@ -10,8 +10,9 @@ from disttune.spec.identity import digest
 from disttune.spec.space import Bucket
 from disttune.timing import DeviceLostError
 from disttune.timing.isolation import stop_idle_worker
-from disttune.tuner.call import Call, Candidate
+from disttune.tuner.call import Call, Candidate, listing_digest
 from disttune.tuner.guard import InputChangedError
+from disttune.tuner.pin_check import PinCheck
 from disttune.tuner.reports import Failure, Opening, Outcome, Screening, Verdict, Warming
 from disttune.tuner.table import Place
 from disttune.tuner.trials import History, Isolation, TacticTypeError, Trials
@@ -36,6 +37,7 @@ class Workbench:
         self._stats = context.state.stats.of(call.op)
         self._trials: Trials | None = None
         self._history = History()
+        self._pins = PinCheck(call, context)
         self._place: Place
 
     def place(self, bucket: Bucket) -> Place:
@@ -47,12 +49,20 @@ class Workbench:
         return self._state.table.find(place, own_too=self._is_alone)
 
     def settled_pick(self, bucket: Bucket) -> Candidate | str | None:
-        """The pick that this context has tuned or checked, a mark if it has given up, or else None."""
+        """The pick that this context has tuned or checked, a mark if there is none to measure, or else None."""
         place = self.place(bucket)
-        entry = self.entry_at(place)
+        if self._pins.is_due(place) and place not in self.context.given_up:
+            return None
+        entry, pinned = self.entry_at(place), self.pinned_pick(place)
+        if pinned is not None and self.lockstep:
+            return pinned
+        # The measured pick comes first: a rank with a pin measures too if another of its group has none.
         if entry is not None and self.context.is_settled(place, entry, self.rounding):
             return self.call.picked_in(entry)
-        return "given up" if place in self.context.given_up else None
+        return "given up" if place in self.context.given_up else pinned and "pinned"
+
+    def pinned_pick(self, place: Place) -> Candidate | None:
+        return self._pins.checked(place)
 
     def served_picks(self, buckets: Sequence[Bucket]) -> list[Candidate | None]:
         entries = (self._state.table.find(self.place(bucket)) for bucket in buckets)
@@ -60,6 +70,8 @@ class Workbench:
 
     def check_alone(self, bucket: Bucket) -> None:
         """Settle a loaded entry if it was tuned among today's candidates and its pick runs here."""
+        if self._pins.is_due(self.place(bucket)) and self._check_pin_alone(bucket):
+            return
         if self._usable_entry(self.place(bucket)) is None:
             return
         try:
@@ -74,6 +86,30 @@ class Workbench:
                 self.keep()
         finally:
             self.close()
+
+    def _check_pin_alone(self, bucket: Bucket) -> bool:
+        try:
+            if isinstance(opening := self.open(bucket), Failure):
+                self._warn("unchecked", "the pin of %r is used unchecked: %s", self.call.op, opening)
+                self._pins.check(self._place, self.space.profile(bucket), None)
+            return self.keep_pin()
+        finally:
+            self.close()
+
+    def keep_pin(self) -> bool:
+        """Run the open bucket's pinned tactic once, so that it is compiled. False if the bucket needs measuring."""
+        pinned, table = self.pinned_pick(self._place), self._state.table
+        if pinned is None:
+            return False
+        mark = self._place, pinned.text
+        if self._trials is not None and (self.lockstep or mark not in table.already_run):
+            if failure := self._trials.run_here(pinned):
+                self._pins.fail(self._place, failure)
+                return False
+            table.already_run.add(mark)
+        self.close()
+        self._pins.accept(self._place, self.group if self.lockstep else ())
+        return True
 
     def open(self, bucket: Bucket) -> Opening | Failure:
         self.close()
@@ -91,7 +127,7 @@ class Workbench:
         if trials.guard.unprotected:
             names = ", ".join(trials.guard.unprotected)
             self._warn("unprotected", "%s of %r can't be copied, so tuning may change it", names, self.call.op)
-        listing = digest("\n".join(sorted(f"{c.runner} {c.text}" for c in trials.tactics)))
+        listing = listing_digest(trials.tactics)
         previous, held = self._state.table.find(place), self._usable_entry(place)
         if previous is not None and not self._was_tuned_among(previous, listing):
             self._withdraw(previous)
@@ -99,7 +135,10 @@ class Workbench:
             held = None
         picks = (entry and self.call.picked_in(entry) for entry in (held, previous))
         tuned_at_us = previous.tuned_at_us if previous else 0
-        return Opening(list(trials.tactics), listing, digest(repr(place)), next(picks), next(picks), tuned_at_us)
+        pinned = self._pins.check(place, self.space.profile(bucket), trials)
+        return Opening(
+            list(trials.tactics), listing, digest(repr(place)), next(picks), next(picks), tuned_at_us, pinned
+        )
 
     def prepare(self, runners: Iterable[str]) -> Failure | None:
         try:

@@ -170,9 +170,9 @@ def test_damage_is_named_once_salvaged_and_kept_aside(path, warnings, kind):
     assert read_cache(path, strict=True) == [*good, make_entry(64)]
     _, aside = names_in(path.parent)
     assert path.with_name(aside).read_bytes() == damaged
-    assert len(warnings) == 2
+    assert len(warnings) == 1
     assert str(path) in warnings[0] and cause in warnings[0]
-    assert aside in warnings[1]
+    assert aside in warnings[0]
 
 
 def test_an_empty_file_is_named_and_replaced(path, warnings):

@@ -31,5 +31,7 @@ def test_all_ranks_get_the_picks_and_a_strict_miss_on_one_ends_the_job(tmp_path,
     """
     mpirun = [Path(sys.executable).with_name("mpirun"), "-n", "2"]
     output = jobs.run([*mpirun, *RUN, "--strict", write_script(tmp_path, body)], tmp_path, status=1)
-    assert messages(output) == ["job.py failed on rank 1:"] and "no tuned tactic for 'new'" in output
+    assert (
+        messages(output) == ["job.py failed on rank 1:", "job.py had 1 miss:"] and "no tuned tactic for 'new'" in output
+    )
     assert (tmp_path / CACHE).read_bytes() == before

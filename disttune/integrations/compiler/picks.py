@@ -26,6 +26,8 @@ def __getattr__(name: str) -> str:
     if generation is not table.generation:
         generation, names = table.generation, op_names()
         entries = [entry for entry in table.in_use() if entry.key.op in names and entry.tactic != FALLBACK]
-        state = digest("".join(sorted(repr((entry.key, entry.tactic, entry.round_up_to)) for entry in entries)))
+        picks = {repr((entry.key, entry.tactic, entry.round_up_to)) for entry in entries}
+        pins = {repr((pin.scope, pin.runner, pin.tactic)) for pin in table.pins.all() if pin.op in names}
+        state = digest("".join(sorted(picks | pins)))
         _known = generation, state
     return state

@@ -10,8 +10,10 @@ from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path, tree_u
 from disttune.cache import encode_tactic, tactic_text
 from disttune.integrations.compiler.trees import tensors_of
 from disttune.integrations.decorator.parameters import Parameters
-from disttune.spec import FALLBACK, TunableRunner
+from disttune.spec import FALLBACK
 from disttune.spec.signature import is_keyed
+from disttune.tuner.call import Candidate, listing_digest
+from disttune.tuner.listing import ListingRunner, UnusablePick
 from disttune.tuner.memo import remember
 
 # The tuner keys and resizes only tensors that are inputs themselves. So a list leaves its first item in its place, and
@@ -26,7 +28,7 @@ _CONTAINERS = (list, tuple, dict)
 _MINUS_ONE = {"tactic": FALLBACK}
 
 
-class Tactics(TunableRunner):
+class Tactics(ListingRunner):
     """The first tactic is listed as the fallback, so it is the reference, and stays unless it is clearly beaten."""
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters, tactics: Any, version: str) -> None:
@@ -34,8 +36,9 @@ class Tactics(TunableRunner):
         is_function = callable(tactics) and not isinstance(tactics, enum.EnumType)
         self._lister = parameters.caller_of(tactics, "tactics") if is_function else None
         self.fixed = None if is_function else _checked(tactics, "tactics must be")
-        for tactic in self.fixed or ():
-            encode_tactic(tactic)  # refuses what can't be stored
+        # This also refuses what can't be stored.
+        name = type(self).__qualname__
+        self._digest = listing_digest(Candidate.of(name, t) for t in _for_tuner(self.fixed)) if self.fixed else None
         self._listings: dict[Any, list[Any]] = {}
         self._positions: dict[Any, tuple[int, object, object]] = {}
 
@@ -52,9 +55,22 @@ class Tactics(TunableRunner):
         return _checked(self._lister(values), f"the tactics function of {self._function.__name__} must return")
 
     def get_valid_tactics(self, inputs: list[Any], profile: Any, **options: Any) -> list[Any]:
-        default, *others = self.listed_for(_gathered(inputs, options))
-        first = _text(default)
-        return [FALLBACK, *(_MINUS_ONE if _is_fallback(t) else t for t in others if _text(t) != first)]
+        return _for_tuner(self.listed_for(_gathered(inputs, options)))
+
+    def as_listed(self, tactic: Any, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if _is_fallback(tactic):
+            return tactic
+        listed = self.remembered_for(inputs, _gathered(list(inputs), kwargs))
+        if _own_tactic(tactic) not in listed:
+            raise UnusablePick(f"the function doesn't list it{'' if self.fixed else ' for these arguments'}")
+        position = listed.index(_own_tactic(tactic))
+        return FALLBACK if position == 0 else _MINUS_ONE if _is_fallback(listed[position]) else listed[position]
+
+    def fixed_listing(self) -> str | None:
+        return self._digest
+
+    def named_default(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return (self.remembered_for(inputs, _gathered(list(inputs), kwargs))[0],)
 
     def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, **options: Any) -> Any:
         values = _gathered(inputs, options)
@@ -87,6 +103,11 @@ class Tactics(TunableRunner):
         if listed is None:
             remember(self._listings, signature, listed := self.listed_for(values))
         return listed
+
+
+def _for_tuner(listed: list[Any]) -> list[Any]:
+    first = _text(listed[0])
+    return [FALLBACK, *(_MINUS_ONE if _is_fallback(t) else t for t in listed[1:] if _text(t) != first)]
 
 
 def _own_tactic(pick: Any) -> Any:

@@ -1,7 +1,7 @@
 """One launch of an autotuned kernel, as the tuner sees it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from disttune.cache import Entry, decode_tactic
@@ -9,9 +9,10 @@ from disttune.integrations.triton.internals import KernelCall, Pick
 from disttune.integrations.triton.naming import tactics_of
 from disttune.spec import FALLBACK
 from disttune.spec.runner import ForeignRunner
+from disttune.tuner.listing import ListingRunner, UnusablePick
 
 
-class Triton(ForeignRunner):
+class Triton(ForeignRunner, ListingRunner):
     """A tactic is a configuration's options. The fallback is the first pruned configuration that runs."""
 
     def __init__(self, call: KernelCall, picks: list[Pick], variant: str, version: str) -> None:
@@ -26,8 +27,10 @@ class Triton(ForeignRunner):
     def get_valid_tactics(self, inputs: list[Any], profile: Any, **kwargs: Any) -> list[Any]:
         return self._tactics
 
-    def is_valid(self, tactic: Any, shapes: Any) -> bool:
-        return tactic in self._tactics  # pruning may keep a kernel within bounds
+    def as_listed(self, tactic: Any, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if tactic != FALLBACK and tactic not in self._tactics:  # pruning may keep a kernel within bounds
+            raise UnusablePick("the kernel has no such configuration, or prunes it for this launch")
+        return self._tactics[0 if tactic == FALLBACK else self._tactics.index(tactic)]
 
     def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> None:
         if tactic != FALLBACK:

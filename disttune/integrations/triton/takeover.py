@@ -93,17 +93,20 @@ def _run_anew(original: Method, call: KernelCall, signature: Hashable) -> Any:
             call.reset(pick)
         return pick.serve(call.tuner, call.args, call.kwargs)
 
-    if lookup.entry is not None:
+    if lookup.has_pick:
         try:
             result = serve(pick := runner.pick_for(lookup.tactic))
         except Exception as error:
             if not internals.is_refusal(error):
                 raise
             # Something outside the key has changed since it was tuned.
-            pick, lookup.miss = None, f"its pick doesn't fit these arguments: {describe_error(error)}"
+            pick, lookup.has_pick = None, False
+            lookup.miss = f"its pick, {lookup.tactic}, doesn't fit these arguments: {describe_error(error)}"
     AutoTuner.get()._count(kernel.op, lookup)
-    if lookup.entry is not None and lookup.miss is None:
-        internals.report_timings(call.tuner, runner.times_us(lookup.entry), lookup.entry.evidence.get("tuning_s", 0))
+    if lookup.has_pick:
+        entry = lookup.entry  # a pin may have none beneath it
+        times_us, tuning_s = (runner.times_us(entry), entry.evidence.get("tuning_s", 0)) if entry else ([], 0)
+        internals.report_timings(call.tuner, times_us, tuning_s)
     elif AutoTuner.get()._is_tuning(kernel.op):  # Triton's tuner would ignore the budget, and a graph's capture
         pick, result = runner.first_that_runs(serve)
     else:
@@ -123,7 +126,7 @@ def _bench(original: Method, tuner: Autotuner, args: tuple[Any, ...], kwargs: di
     if _in_triton.tuner is not tuner and not (call := internals.from_bench(tuner, args, kwargs)).is_for_triton:
         kernel, runner, lookup = _choose(call)
         AutoTuner.get()._count(kernel.op, lookup)
-        if lookup.miss is None:
+        if lookup.has_pick:
             kernel.lent.add(call.key)
             return runner.pick_for(lookup.tactic).bench_result(kwargs)
     return original(tuner, *args, **kwargs)

@@ -1,0 +1,45 @@
+"""Joining whole caches. Unlike a save, this sees all the rivals at once, so their order doesn't matter."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from disttune.cache.entry import Entry, Slot
+from disttune.cache.records import entry_lines
+
+_Tuning = dict[Slot, Entry]  # one entry, or the parts of a collective op's tuning
+
+
+def merge_all(entries: Iterable[Entry]) -> dict[Slot, Entry]:
+    """The best tunings first, each with all its parts or with none."""
+    tunings: dict[Hashable, _Tuning] = defaultdict(dict)
+    for entry in entries:
+        parts = tunings[entry.tuning_id, entry.key.op if entry.group_size and entry.parts > 1 else entry.slot]
+        if (copy := parts.get(entry.slot)) is None or _is_later_copy(entry, copy):
+            parts[entry.slot] = entry
+    finished = {_search(e) for parts in tunings.values() if _is_whole(parts) for e in parts.values() if e.complete}
+
+    def merit(parts: _Tuning) -> tuple[Any, ...]:
+        gives_way = any(not entry.complete and _search(entry) in finished for entry in parts.values())
+        newest = max((entry.tuned_at_us, entry.tuning_id) for entry in parts.values())
+        return _is_whole(parts), not gives_way, newest, len(parts)
+
+    held: dict[Slot, Entry] = {}
+    for parts in sorted(tunings.values(), key=merit, reverse=True):
+        if not any(slot in held for slot in parts):
+            held.update(parts)
+    return held
+
+
+def _is_later_copy(entry: Entry, other: Entry) -> bool:
+    if entry.tuned_at_us != other.tuned_at_us:
+        return entry.tuned_at_us > other.tuned_at_us
+    return entry != other and entry_lines(entry) > entry_lines(other)  # one was edited by hand
+
+
+def _is_whole(parts: _Tuning) -> bool:
+    return all(entry.group_size is None or len(parts) >= entry.parts for entry in parts.values())
+
+
+def _search(entry: Entry) -> Hashable:
+    return entry.slot, entry.runner_versions, frozenset(entry.candidates.items())
