@@ -66,7 +66,8 @@ def check_reduction(tactic, group, device):
         x = parts[rank].to(device, copy=True)
         if rank == 1 and x.dim() == 2:
             x = x.t().contiguous().t()
-        with forced("disttune::all_reduce", tactic):
+        # Gloo's threads write to the result, which torch forbids unless they are in inference mode too.
+        with forced("disttune::all_reduce", tactic), torch.inference_mode():
             results.append(y := all_reduce(x, group))
         assert y.is_contiguous() and torch.equal(x.cpu(), parts[rank])
         margin = 8 * torch.finfo(dtype).eps if dtype.is_floating_point else 0

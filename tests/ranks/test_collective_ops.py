@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from disttune import AutoTuner, DistributedError, autotune
 from disttune.cache import read_cache
@@ -236,9 +237,10 @@ def test_gradients_autocast_and_compiled_graphs(ranks):
             y = row_parallel_linear(x[None], weight, bias, group)[0].mul_(2)
             return y, all_reduce(x * 3, group).add_(1), unused if uses_all else None
 
-        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        # The eager rank would wait for ever if the graph lost the call whose result it doesn't use.
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True) if job.rank else model
         with favouring() as launched, autotune():
-            for function in (compiled, model):
+            for function in (model, compiled):
                 y, total, _ = function(x, weight, bias, job.rank == 0)
                 assert launched[-1] == Whole(GATHER)
                 check_close(y, 2 * expected)
@@ -247,6 +249,8 @@ def test_gradients_autocast_and_compiled_graphs(ranks):
                 gradients = (torch.autograd.grad(loss, operands) for loss in (y.sum() + total.sum(), local))
                 for pair in zip(*gradients, strict=True):
                     check_close(*pair)
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            all_reduce(forward_ad.make_dual(torch.ones(1), torch.ones(1)), group)
         with torch.autocast("cpu", torch.bfloat16):
             return row_parallel_linear(x, weight, bias, group).dtype
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from disttune.integrations.compiler import is_tracing, is_transformed, needs_grad
 from disttune.ops.collectives import all_reduce_runner, library, row_parallel_runner
@@ -51,7 +52,12 @@ def row_parallel_linear(
 def _needs_torch_op(*operands: Any) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return True
-    return operands[0].is_meta or needs_grad(operands) or is_tracing() or is_transformed()
+    if not is_transformed():
+        return operands[0].is_meta or needs_grad(operands) or is_tracing()
+    # The torch op would drop the tangent without a word.
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in operands):
+        raise NotImplementedError("disttune's collective ops don't support forward-mode differentiation")
+    return True
 
 
 def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -22,20 +22,23 @@ def group_to_reduce_over(group: Any, op: str) -> Any:
     if group is None:
         group = dist.group.WORLD if dist.is_available() else None
         if group is None:
-            _check_alone(op)
+            if (size := _job_size()) > 1:
+                raise DistributedError(
+                    f"{op} has no process group to sum over, in a job of {size} ranks: "
+                    f"call torch.distributed.init_process_group() first"
+                )
             return None
     elif not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{op} needs a torch.distributed group that this rank belongs to, not {group!r}")
     return group if group.size() > 1 else None
 
 
-def _check_alone(op: str) -> None:
-    size = max(detect_launch().world_size, AutoTuner.get()._state.comm.world_size)
-    if size > 1:
-        raise DistributedError(
-            f"{op} has no process group to sum over, in a job of {size} ranks: "
-            f"call torch.distributed.init_process_group() first"
-        )
+def _job_size() -> int:
+    return max(detect_launch().world_size, AutoTuner.get()._state.comm.world_size)
+
+
+# What `torch.compiler.assume_constant_result` does, less the seconds that it takes to import the compiler.
+vars(_job_size)["_dynamo_marked_constant"] = True
 
 
 class GroupRunner(SharingRunner):
