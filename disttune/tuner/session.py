@@ -145,7 +145,7 @@ class Session:
         if self.comm.world_size == 1:  # one rank alone must not part with a pick that an op's own group runs together
             entries = [entry for entry in entries if not self._state.table.has_agreed_entry(place_of(entry))]
         table.put(entries)
-        table.put_pins(pins, self.comm._processes)
+        table.put_pins(pins, (*self.comm._processes, self.comm._everyone) if self.comm.world_size > 1 else ())
         table.owners |= owners
         if self.comm.rank != 0:
             self._synced = {entry.slot: entry for entry in entries}
