@@ -1,6 +1,7 @@
 """Starting MPI in steps, for a diagnosis: the library can be named even where starting it hangs or aborts."""
 
 import os
+import warnings
 from typing import Any
 
 from disttune.comm.mpi import load_mpi
@@ -24,10 +25,11 @@ def start_library() -> dict[str, Any]:
     mpi = load_mpi()
     levels = {name: getattr(mpi, f"THREAD_{name.upper()}") for name in _LEVELS}
     if not mpi.Is_initialized():
-        if os.environ.get("MPI4PY_RC_THREADS", "").lower() in ("0", "no", "off", "false"):
-            mpi.Init()
-        else:
-            mpi.Init_thread(levels.get(os.environ.get("MPI4PY_RC_THREAD_LEVEL", "").lower(), mpi.THREAD_MULTIPLE))
+        with warnings.catch_warnings(action="ignore"):  # mpi4py's about a foreign launcher, which the size shows
+            if os.environ.get("MPI4PY_RC_THREADS", "").lower() in ("0", "no", "off", "false"):
+                mpi.Init()
+            else:
+                mpi.Init_thread(levels.get(os.environ.get("MPI4PY_RC_THREAD_LEVEL", "").lower(), mpi.THREAD_MULTIPLE))
     threads = next(name for name, level in levels.items() if level == mpi.Query_thread())
     world = mpi.COMM_WORLD
     return {"rank": world.Get_rank(), "size": world.Get_size(), "threads": f"MPI_THREAD_{threads.upper()}"}

@@ -92,13 +92,13 @@ def _gpu() -> Result:
     from disttune.tuner.environment import environment_of
 
     if not torch.cuda.is_available():
-        why = None
-        if torch.version.cuda and _gpus_of_host():
+        on_host, why = _gpus_of_host(), None
+        if torch.version.cuda and on_host:
             try:
                 torch.cuda.init()
             except Exception as error:
                 why = describe_error(error, 240)
-        return {"on_host": _gpus_of_host(), "why": why}
+        return {"on_host": on_host, "why": why}
     index = torch.cuda.current_device()
     torch.ones(1, device="cuda").add_(1).item()  # a build without kernels for this GPU fails only here
     properties = torch.cuda.get_device_properties(index)
@@ -147,7 +147,6 @@ def _process_group(backend: str) -> Result:
         dist.destroy_process_group()
 
 
-@functools.cache
 def _gpus_of_host() -> int:
     """NVIDIA's, whatever torch sees."""
     listed = 0
@@ -191,12 +190,12 @@ CHECKS = {
     "gloo": Check(functools.partial(_process_group, "gloo"), _has_torch),
     "nccl": Check(functools.partial(_process_group, "nccl"), _has_gpu),
 }
-USE_GPU = ("gpu", "nvrtc", *TIMERS, "nccl")
+_USE_GPU = ("gpu", "nvrtc", *TIMERS, "nccl")
 
 
 def run_check(name: str, local_rank: int) -> Result:
     try:
-        if name in USE_GPU:  # each time, since this process may have taken over from one that crashed
+        if name in _USE_GPU:  # each time, since this process may have taken over from one that crashed
             _bind_gpu(local_rank)
         return CHECKS[name].run()
     except Exception as error:

@@ -4,7 +4,7 @@ import signal
 
 from disttune.cli.doctor.examination import RankExamination, examine_alone
 from disttune.cli.doctor.setbacks import bad_variables
-from disttune.cli.options import Parser, _number
+from disttune.cli.options import Parser, number
 from disttune.comm import DistributedError
 from disttune.comm.launcher import Launch, detect_launch
 from disttune.log import logger
@@ -20,7 +20,7 @@ def main(arguments: list[str], prog: str) -> int:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--timeout", metavar="SECONDS", type=_number(float, 0.1), default=30.0, help="for a rank (default: 30)"
+        "--timeout", metavar="SECONDS", type=number(float, 0.1), default=30.0, help="for a rank (default: 30)"
     )
     timeout_s = min(parser.parse_args(arguments).timeout, _LONGEST_TIMEOUT_S)
     # There is nothing to save, and Python's own handler doesn't run inside MPI.

@@ -163,11 +163,12 @@ class RankExamination:
         ended = setbacks.ended(self._launch, self._found, doing)
         if self._speaks:
             late = setbacks.late(self._launch, doing, self._timeout_s if waits else limit_s, waits=waits)
-            self._understudy.stand_by(limit_s, *(render(replace(self._job, setback=why)) for why in (late, ended)))
+            if_late, if_ended = (render(replace(self._job, setback=setback)) for setback in (late, ended))
+            self._understudy.stand_by(limit_s, if_late, if_ended)
         else:
-            # If this rank is the one that never came, only it knows where it was.
+            # If this rank is the one that never came, only it knows where it was held up.
             line = f"disttune: {ended.cause}\n" if is_own_step else ""
-            self._understudy.stand_by(limit_s + _GRACE_S, line, line)
+            self._understudy.stand_by(limit_s + _GRACE_S, line, line, quiet_s=self._timeout_s / 2)
 
 
 def _first_findings(launch: Launch) -> Findings:

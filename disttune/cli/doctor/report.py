@@ -97,6 +97,8 @@ def _back_ends(found: Findings, launch: Launch) -> str:
         mpi = "fails"
     elif "mpi" in found.results and "vendor" not in found.of("mpi"):
         mpi = "isn't available"
+    elif launch.is_mpi and not started:
+        mpi = "didn't start"
     elif launch.launcher in ("torchrun", "Slurm"):
         mpi = f"isn't used under {launch.launcher}"
     nccl = "needs a GPU" if "on_host" in found.of("gpu") else state("nccl", "sum")

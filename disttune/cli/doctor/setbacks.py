@@ -25,7 +25,8 @@ def late(launch: Launch, doing: str, limit_s: float, *, waits: bool) -> Problem:
 def ended(launch: Launch, found: Findings, doing: str) -> Problem:
     cause = f"rank {launch.rank} crashed or was ended while {doing}"
     vendor = found.of("mpi").get("vendor")
-    if doing == "starting MPI" and mpi_family(vendor) not in (None, launch.launcher):
+    # At any step, since a quicker rank may have aborted the job in MPI_Init.
+    if launch.is_mpi and not found.of("mpi start") and mpi_family(vendor) not in (None, launch.launcher):
         return Problem(f"{cause}: the launcher is {launch.launcher}'s, but mpi4py loads {vendor}", OWN_MPIRUN)
     return Problem(cause, f"The launcher's own messages say which rank failed first. {_ALONE}")
 

@@ -12,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
 _TO_PRINT_S = 1.0
 
@@ -29,13 +30,16 @@ class Understudy:
                 start_new_session=True,  # launchers kill a rank's whole group
             )
 
-    def stand_by(self, limit_s: float, if_late: str = "", if_ended: str = "") -> None:
-        """Unless this is called again within `limit_s`, `if_late` is printed and the rank exits with 1."""
+    def stand_by(self, limit_s: float, if_late: str = "", if_ended: str = "", quiet_s: float = 0.0) -> None:
+        """Unless this is called again within `limit_s`, `if_late` is printed and the rank exits with 1.
+
+        `if_ended` is printed if the rank ends before that, but not within `quiet_s`.
+        """
         # Its thread needs no GIL.
         faulthandler.dump_traceback_later(limit_s + _TO_PRINT_S, exit=True, file=self._nowhere)
         if self._process is not None and self._process.stdin is not None:
             with contextlib.suppress(OSError):
-                self._process.stdin.write(json.dumps([limit_s, if_late, if_ended]).encode() + b"\n")
+                self._process.stdin.write(json.dumps([limit_s, if_late, if_ended, quiet_s]).encode() + b"\n")
 
     def dismiss(self) -> None:
         self.stand_by(_TO_PRINT_S)
@@ -56,13 +60,14 @@ def write_out(text: str) -> None:
 
 
 def _last_words() -> str:
-    limit_s, if_late, if_ended, unread = None, "", "", b""
+    limit_s, if_late, if_ended, quiet_until, unread = None, "", "", 0.0, b""
     while select.select([0], [], [], limit_s)[0]:
         if not (data := os.read(0, 1 << 16)):
-            return if_ended
+            return if_ended if time.monotonic() >= quiet_until else ""
         *lines, unread = (unread + data).split(b"\n")
         if lines:
-            limit_s, if_late, if_ended = json.loads(lines[-1])
+            limit_s, if_late, if_ended, quiet_s = json.loads(lines[-1])
+            quiet_until = time.monotonic() + quiet_s
     return if_late
 
 
