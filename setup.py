@@ -1,9 +1,9 @@
-"""Ships the top-level csrc/ inside the package, as disttune/csrc/. Everything else is in pyproject.toml."""
+"""Ships the top-level csrc/ inside the package, as disttune/csrc/, and the report's assets. See pyproject.toml."""
 
 from setuptools import find_packages, setup
 
 setup(
     packages=[*find_packages(include=["disttune", "disttune.*"]), "disttune.csrc"],
     package_dir={"disttune.csrc": "csrc"},
-    package_data={"disttune.csrc": ["*.cu", "*.cuh"]},
+    package_data={"disttune.csrc": ["*.cu", "*.cuh"], "disttune.cli.report": ["assets/*"]},
 )

@@ -49,6 +49,10 @@ def install_and_tune(requirement, folder, command):
     assert Path((work / "imported").read_text()).is_relative_to(target)
     assert "disttune::linear" in (work / "disttune-cache.json").read_text()
 
+    report = [sys.executable, target / "bin/disttune", "report", "disttune-cache.json", "-o", "report.html"]
+    run(report, work, PYTHONPATH=target)
+    assert "disttune::linear" in (work / "report.html").read_text(encoding="utf-8")
+
 
 def test_from_a_wheel(source, tmp_path):
     # This builds the wheel from the sdist, so a file that the sdist lacks is missing from both.
