@@ -26,6 +26,7 @@ _INTERVAL_Z = 2.8
 _CLEAR_GAP = 0.015
 _CLEAR_CHANCE = 0.05
 _CONFIRMED = 3  # the fewest samples whose median survives a freak one
+_BOUNDED = 16  # the fewest samples whose `low` and `high` can be relied on
 
 
 class Evidence:
@@ -98,7 +99,10 @@ class Evidence:
         gap = self.center[b] - self._middle[a]
         if gap <= max(_CLEAR_GAP, CLEAR_Z * np.hypot(self.error[a], self.error[b])):
             return False
-        if self.may_be_much_faster(b) and self.low[b] < self._middle[a] + 2 * self.noise + _CLEAR_GAP:
+        reach = self._middle[a] + 2 * self.noise
+        if min(self.counts[a], self.counts[b]) >= _BOUNDED:  # the noise of one sample never shrinks, but bounds do
+            reach = min(reach, self.high[a])
+        if self.may_be_much_faster(b) and self.low[b] < reach + _CLEAR_GAP:
             return False
         all_delayed = self.share_delayed(self.fastest[b] - self._middle[a]) ** self.counts[b]
         return bool(self.counts[b] >= _CONFIRMED or all_delayed < _CLEAR_CHANCE)

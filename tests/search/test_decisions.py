@@ -98,7 +98,7 @@ def test_a_tiny_gap_is_not_clear_even_without_noise(other_us, clear):
 
 
 @pytest.mark.parametrize("default", [None, 0])
-@pytest.mark.parametrize("noise", [jitter(0.03), bimodal(0.25, 2)], ids=["jitter", "bimodal"])
+@pytest.mark.parametrize("noise", [jitter(0.03), jitter(0.6), bimodal(0.25, 2)], ids=["jitter", "wild", "bimodal"])
 def test_the_luckiest_of_equals_is_rarely_clearly_faster(noise, default):
     engines = [settle(Sampler([100] * 20, noise, seed=seed), default=default) for seed in range(30)]
     assert sum(engine.clearly_faster(engine.ranking()[0], 0) for engine in engines) <= 3
@@ -110,3 +110,8 @@ def test_naming_the_default_proves_a_modest_gain_over_it():
         return sum(settle(sampler, **options).clearly_faster(1, 0) for sampler in samplers)
 
     assert proofs(default=0) >= 19 > proofs()
+
+
+def test_a_large_gain_is_proved_on_a_very_noisy_machine():
+    engines = [settle(Sampler([230, 100, 155], jitter(0.6), seed=seed), default=0) for seed in range(20)]
+    assert sum(engine.clearly_faster(1, 0) for engine in engines) >= 18
