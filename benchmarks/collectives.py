@@ -57,9 +57,12 @@ def main() -> None:
     results = []
     for name, (plain, tuned, width, weights) in cases.items():
         rows = torch.randn(TOKENS[-1], width, device=DEVICE, dtype=DTYPE)
+        start = time.perf_counter()
         with disttune.autotune(strategy="parallel", tuning_buckets=TOKENS):
             for tokens in TOKENS:
                 tuned(rows[:tokens], *weights)
+        if dist.get_rank() == 0:
+            print(f"{name}: tuned in {time.perf_counter() - start:.1f} s", flush=True)
         with disttune.autotune(False, strict=True):
             for tokens in TOKENS:
                 samplers = [functools.partial(slowest_us, op, rows[:tokens], *weights) for op in (plain, tuned, plain)]
