@@ -11,6 +11,8 @@ from disttune.cli.cache_input import advice, listing
 from disttune.cli.tactic_parser import parse_tactic
 from disttune.cli.terminal import UsageError
 
+_OUR_RUNNERS = ("Tactics", "Triton")  # of a tunable function and of a kernel: always alone, and unknown to users
+
 
 class Choice(NamedTuple):
     runner: str | None
@@ -75,16 +77,21 @@ class KnownTactics:
             raise UsageError(
                 f"several runners have the tactic {text}: write {listing(self._each(runners, text), ' or ')}"
             )
-        return Choice(runners[0] if len(runners) == 1 else None, matches[0].tactic)
+        return Choice(self._only(runners), matches[0].tactic)
 
     def _for_any_runner(self, tactic: Any, text: str) -> Choice:
         runners = sorted(set(self._runners.values()))
         if self._has_several_runners:
             raise UsageError(
                 f"the file doesn't say which runner has the tactic {text}{advice(text, self._labels())} "
-                f"To pin another, write {listing(self._each(runners, text), ' or ')}"
+                f"(to pin another, write {listing(self._each(runners, text), ' or ')})"
             )
-        return Choice(runners[0] if len(runners) == 1 else None, tactic)
+        return Choice(self._only(runners), tactic)
+
+    def _only(self, runners: list[str]) -> str | None:
+        """Even an op's one runner is named, so that the pin still holds when it gets another."""
+        is_ours = not self._has_several_runners and all(runner in _OUR_RUNNERS for runner in runners)
+        return runners[0] if len(runners) == 1 and not is_ours else None
 
     def objection_to(self, choice: Choice) -> str | None:
         """Why it is probably a mistake."""

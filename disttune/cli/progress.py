@@ -40,7 +40,7 @@ class ProgressBar:
             return
         if done == total or now - self._shown_at >= _LINE_EVERY_S:
             self._shown_at = now
-            say(line)
+            say(one_line(line))
 
     def close(self) -> None:
         live, self._live = self._live, None

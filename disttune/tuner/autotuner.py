@@ -19,6 +19,7 @@ from disttune.tuner.call import Call, check_arguments
 from disttune.tuner.capture import Capture, Choice, Replay
 from disttune.tuner.context import Context, open_context
 from disttune.tuner.environment import tensors_in
+from disttune.tuner.listing import ListingRunner
 from disttune.tuner.lookup import CacheMissError, Finder, Lookup
 from disttune.tuner.memo import NO_SIGNATURE, call_signature, config_signature, remember
 from disttune.tuner.miss import tune_call
@@ -203,14 +204,14 @@ class AutoTuner:
         session.close()
 
     def _resolve(self, arguments: _Arguments, signature: Hashable) -> Lookup:
-        op, _, config, inputs, _ = arguments
+        op, runners, config, inputs, _ = arguments
         context = self._context()
         if context is not None and context.tunes(op):
             call = Call(*arguments)
             is_settled = self._tune(call, context)
             lookup = self._look_up(call, context, is_settled)
-        elif signature is None:
-            return self._look_up(Call(*arguments), context, True)
+        elif signature is None or any(isinstance(r, ListingRunner) for r in runners):  # namesakes have other lists
+            lookup = self._look_up(Call(*arguments), context, True)
         else:
             # The config may be as new as the call, and have nothing remembered on it.
             try:

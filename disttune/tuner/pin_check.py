@@ -81,5 +81,5 @@ class PinCheck:
     def _refuse(self, place: Place, pin: Pin, cause: str) -> None:
         self._context.pinned[mark_of(place, pin)] = None
         self._context.state.notices.said(("pin", pin.op))
-        message = "%r is measured at %s, because %s. The pin stays in the file"
+        message = "%r is measured at %s, because %s. It stays pinned in the file"
         self._context.notices.warn(("pin", pin.op), message, pin.op, place[0].shapes, one_line(refusal(pin, cause)))

@@ -1,6 +1,7 @@
 """Why a call has no entry. This searches the whole table, so it runs only for a miss that is about to be shown."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from disttune.comm import name_ranks
 from disttune.tuner.table import EntryTable, Place, place_of
 
 NO_ENTRY = "it has no entry"  # stands in until `Reasons` is asked
+
+_DTYPE = re.compile(r"\b(?:b?float\d\w*|u?int\d+|complex\d+|bool)\b")
+_LAYOUT = re.compile(r" (order \d|sparse_)")
 
 
 class _Terms(NamedTuple):
@@ -95,20 +99,15 @@ def _differences(wanted: _Terms, tuned: _Terms) -> Iterator[str]:
             yield told(_kind_of_change(theirs, ours), theirs and f"({theirs})", ours and f"({ours})")
 
 
-_DTYPES = ("float", "bfloat", "int", "uint", "complex", "bool")
-
-
 def _kind_of_change(theirs: str, ours: str) -> str:
-    def dtypes(text: str) -> list[str]:
-        words = (word.strip(",'()").removeprefix("torch.").partition("*")[0] for word in text.split())
-        return list(dict.fromkeys(word for word in words if word.startswith(_DTYPES) and "=" not in word))
-
     def layouts(text: str) -> list[str]:
         return [item.partition(" ")[2] for item in text.split(", ")]
 
-    if dtypes(theirs) and dtypes(ours) and dtypes(theirs) != dtypes(ours):
+    old, new = _DTYPE.findall(theirs), _DTYPE.findall(ours)
+    # An optional tensor changes their number, and that is a flag.
+    if old and new and (old != new if len(old) == len(new) else set(old) != set(new)):
         return "another dtype"
-    if " order " in f"{theirs} {ours}" and layouts(theirs) != layouts(ours):
+    if _LAYOUT.search(f"{theirs} {ours}") and layouts(theirs) != layouts(ours):
         return "other strides"
     return "never tuned for this Triton key" if ours.startswith("key='") else "other flags"
 

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from disttune.cache import Entry, Environment, Key, decode_tactic, read_cache, save_entries, tactic_text
+from disttune.cache import (
+    Entry,
+    Environment,
+    Key,
+    Pin,
+    decode_tactic,
+    read_cache,
+    read_stored,
+    save_entries,
+    tactic_text,
+)
 from tests.cache.samples import Config, Feature, Layout, Tile
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format_1.json"
@@ -68,8 +78,24 @@ def test_every_field():
     )
 
 
+def test_every_field_of_a_pin():
+    bucket = ((128, -1), ()), "bfloat16, 2", "fuse=True"
+    assert list(read_stored(FIXTURE).pins) == [
+        Pin("all_reduce", None, None, None, -1, (), 1_790_000_000_200_000, active=False),
+        Pin(
+            "all_reduce",
+            bucket,
+            "cuda: NVIDIA H200",
+            "FusedRunner",
+            {"tuple": [1, 2]},
+            (32, 128),
+            1_790_000_000_300_000,
+        ),
+    ]
+
+
 def test_saving_its_entries_in_any_order_gives_the_same_text(tmp_path):
-    save_entries(tmp_path / "cache.json", reversed(read_cache(FIXTURE)))
+    save_entries(tmp_path / "cache.json", reversed(read_cache(FIXTURE)), pins=list(read_stored(FIXTURE).pins)[::-1])
     assert (tmp_path / "cache.json").read_text() == FIXTURE.read_text()
 
 
@@ -89,5 +115,5 @@ def test_an_edited_file_reads_the_same(tmp_path, edit):
     path = tmp_path / "cache.json"
     path.write_bytes(EDITS[edit](FIXTURE.read_text()))
     edited, original = read_cache(path, strict=True), read_cache(FIXTURE)
-    assert edited == original
+    assert edited == original and read_stored(path).pins == read_stored(FIXTURE).pins
     assert [tactic_text(entry.tactic) for entry in edited] == [tactic_text(entry.tactic) for entry in original]

@@ -10,6 +10,7 @@ from triton.runtime.autotuner import Autotuner
 from disttune import AutoTuner, autotune
 from disttune.integrations.triton import install, uninstall
 from disttune.tuner import guard
+from tests.commands.caches import succeed
 from tests.integrations.triton_takeover import kernels
 from tests.integrations.triton_takeover.kernels import (
     DEVICE,
@@ -72,6 +73,34 @@ def test_a_miss_goes_to_tritons_tuner_and_is_counted_and_can_be_tuned_later(capl
         assert added(kernel) and block_of(kernel) == 128
     AutoTuner.get().clear_cache()
     assert added(kernel) and block_of(kernel) == 64
+
+
+def test_a_miss_names_what_changed():
+    with autotune():
+        assert added(tuned(kernels.add))
+    calls = {
+        "changed candidates: the kernel's configurations": lambda: added(tuned(kernels.add, blocks(sizes=(64, 128)))),
+        "another dtype": lambda: added(tuned(kernels.add), dtype=torch.float16),
+        "never tuned for this Triton key": lambda: added(tuned(kernels.add), 100),
+    }
+    for reason, call in calls.items():
+        with pytest.raises(RuntimeError, match=reason), autotune(False, strict=True):
+            call()
+
+
+def test_a_pin_holds_for_other_keys_and_lists_as_long_as_it_is_listed(path):
+    with autotune(cache_path=path):
+        assert added(tuned(kernels.add))
+    for typed, block in ("default", 32), ("{'num_warps': 4, 'BLOCK': 256, 'num_stages': 3}", 256):
+        succeed("pin", path, ADD, typed)
+        for tunes in (True, False):
+            restart()
+            kernel = tuned(kernels.add, blocks(sizes=(32, 128, 256)))
+            with autotune(tunes, path, retune=True, strict=True):
+                assert added(kernel, 100) and added(kernel, 100)
+            assert (block_of(kernel), stats(ADD).samples) == (block, 0)
+    with pytest.raises(RuntimeError, match="can't be used: the kernel has no such"), autotune(False, strict=True):
+        added(tuned(kernels.add, blocks(sizes=(64, 128))))
 
 
 def test_a_spent_budget_takes_the_first_configuration_and_a_skipped_kernel_goes_to_triton():
