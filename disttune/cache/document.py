@@ -95,7 +95,8 @@ def _check_version(path: Path, version: Any) -> None:
 def _describe(error: ValueError, text: str) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "the file is damaged: it holds a number too long to read"
-    if error.pos > 0 and error.msg != "Extra data" and _ran_out(error, text.rstrip()):
+    goes_on = error.msg.startswith(("Expecting", "Illegal")) and bool(set(text[error.pos :][:99]) & set("]}"))
+    if error.pos > 0 and error.msg != "Extra data" and not goes_on and _ran_out(error, text.rstrip()):
         return f"the file is cut short at line {error.lineno}"
     doubt = "" if KIND in text or '"tuning_id"' in text else ", and it may not be a disttune cache at all"
     return f"the file is damaged: not valid JSON at line {error.lineno}, column {error.colno}{doubt}"

@@ -10,7 +10,7 @@ from disttune.cache.pins import Scope
 from disttune.cache.text import counted, one_line
 from disttune.cli import rows
 from disttune.cli.cache_input import advice, listing, open_stored, ops_in
-from disttune.cli.known_tactics import KnownTactics
+from disttune.cli.known_tactics import Choice, KnownTactics
 from disttune.cli.options import Parser
 from disttune.cli.output import write_lines
 from disttune.cli.terminal import UsageError
@@ -74,6 +74,8 @@ def _pin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list[s
         )
     if not known.has(choice):
         report.append("The file doesn't show that the op has this tactic. The next tuning run checks it.")
+    elif lacking := _devices_without(choice, op, entries):
+        report.append(f"It also holds on {listing(lacking)}, where the file doesn't show this tactic: see --device.")
     narrower = [p for p in stored.pins.active() if p.op == op and p.scope not in scopes and _overrules(p, pins[0])]
     if narrower:
         report.append(f"{counted(len(narrower), 'narrower pin')} still in force: {listing(map(_where, narrower))}.")
@@ -163,6 +165,13 @@ def _with_partners(entries: list[Entry], of_op: list[Entry], device: str | None)
             if found.setdefault(partner.slot, partner) is partner and partner is not entry:
                 pending.append(partner)
     return list(found.values())
+
+
+def _devices_without(choice: Choice, op: str, entries: list[Entry]) -> list[str]:
+    devices = sorted({entry.environment.device for entry in entries})
+    if len(devices) < 2:
+        return []
+    return [d for d in devices if not KnownTactics(op, [e for e in entries if e.environment.device == d]).has(choice)]
 
 
 def _overrules(pin: Pin, other: Pin) -> bool:

@@ -116,8 +116,8 @@ class _Reader:
             raise UsageError(f"{name} is an enum: write {name}.MEMBER")
         if "extras" in form:
             raise UsageError(f"a {name} holds more than its fields, so only one that the file names can be pinned")
-        names = list(form["fields"])
-        given = [*zip(names, call.args, strict=False), *((word.arg or "**", word.value) for word in call.keywords)]
-        if len(call.args) > len(names) or sorted(field for field, _ in given) != sorted(names):
-            raise UsageError(f"a {name} needs exactly the fields {', '.join(names)}")
-        return form | {"fields": {field: self.read(dict(given)[field]) for field in names}}
+        names, given = list(form["fields"]), {word.arg: word.value for word in call.keywords}
+        # Not by position: a tool that sorts the file's keys would change what that means.
+        if call.args or len(call.keywords) != len(names) or given.keys() != set(names):
+            raise UsageError(f"a {name} needs exactly the fields {', '.join(names)}, each by its name")
+        return form | {"fields": {field: self.read(given[field]) for field in names}}

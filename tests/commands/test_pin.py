@@ -41,7 +41,7 @@ def test_other_ways_to_type_one(path):
     others = "split-k", "64", "plain", {"M": 1, "N": 2}
     saved(path, timed(tactic=Tile(1, 2), others=others, evidence={"default_tactic": "plain", "listed": 99}))
     typed = {
-        "split-k": "split-k", "64": "64", "{N: 2, M: 1}": {"M": 1, "N": 2}, "Tile(3, n=4)": Tile(3, 4), "default": -1,
+        "split-k": "split-k", "64": "64", "{N: 2, M: 1}": {"M": 1, "N": 2}, "Tile(n=4,m=3)": Tile(3, 4), "default": -1,
         "-1": -1, "plain": "plain", "'plain' (default)": "plain", "GemmRunner Tile(m=1, n=2) (pinned)": Tile(1, 2),
     }  # fmt: skip
     for text, tactic in typed.items():
@@ -54,6 +54,7 @@ MISTAKES = {
     ("linear", "slwo"): "linear has no tactic 'slwo'. It has 'broken'; 'slow'; Tile(m=1, n=2); default",
     ("linear", "Tile(m=1, n=3)"): "has no tactic Tile(m=1, n=3). Did you mean Tile(m=1, n=2)?",
     ("linear", "Tile(m=1)"): "needs exactly the fields m, n",
+    ("linear", "Tile(1, 2)"): "each by its name",
     ("linear", "Tyle(1, 2)"): "Did you mean Tile?",
     ("linear", "broken"): "failed when linear was tuned, in 16x4096, 4096x4096 float16 (VerificationError: wrong)",
     ("linear", "open('x').read()", "--force"): "is not a plain value",
@@ -100,6 +101,12 @@ def test_the_narrowest_pin_holds_and_unpinning_brings_back_what_was_under_it(pat
     assert picks(path) == ["default (pinned)", "default (pinned)", "'fast' (pinned)"]
     succeed("pin", path, "linear", "--unpin")
     assert picks(path) == ["'fast'"] * 3
+
+
+def test_it_says_when_a_pin_also_covers_a_device_that_may_lack_the_tactic(path):
+    saved(path, timed(), timed(tactic="ampere", environment=A100))
+    assert "also holds on cuda: NVIDIA H100" in succeed("pin", path, "linear", "ampere").out
+    assert "also holds" not in succeed("pin", path, "linear", "slow").out
 
 
 def test_a_running_job_neither_drops_a_pin_nor_brings_one_back(path):
