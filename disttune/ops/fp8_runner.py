@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from disttune.ops import tile_launch, tiles
-from disttune.spec import FALLBACK, TunableRunner
+from disttune.spec import FALLBACK
+from disttune.spec.runner import RepeatableRunner
 
 AUTO = "auto"
 CUBLAS = "cublas"
@@ -25,7 +26,7 @@ _SHIFTED_NAN = 480.0 / _SHIFTED_SCALE
 _BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its conversion to its product
 
 
-class Fp8Runner(TunableRunner):
+class Fp8Runner(RepeatableRunner):
     """Takes `[a, b, a_scale, b_scale, out, backend]`, and writes the contiguous `out`."""
 
     version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.

@@ -10,18 +10,18 @@ from disttune.ops import linear_cpu, tile_launch, tiles
 from disttune.spec import (
     FALLBACK,
     DynamicTensorSpec,
-    TunableRunner,
     TuningConfig,
     get_power_of_2_num_tokens_buckets,
     next_positive_power_of_2,
 )
+from disttune.spec.runner import RepeatableRunner
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 
 Tactic = int | str | linear_cpu.Blocked | tiles.Tile
 
 
-class LinearRunner(TunableRunner):
+class LinearRunner(RepeatableRunner):
     """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
 
     version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.

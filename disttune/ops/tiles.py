@@ -103,6 +103,8 @@ def tactics(m: int, n: int, k: int, itemsize: int, gpu: Gpu, batch: int = 1) -> 
     # part still has a few steps to pipeline.
     split = [replace(tile, split_k=parts) for tile in whole for parts in _SPLITS if k >= 2 * parts * tile.k]
     split = [tile for tile in split if waves(tile) <= 4 and tile.method != FMA]
+    # The parts stay in L2, so the next kernel would pay for writing them to memory, and no sample would show it.
+    split = [tile for tile in split if 4 * batch * m * n * tile.split_k <= max(1 << 20, batch * n * k * itemsize / 50)]
     split.sort(key=lambda tile: abs(math.log(waves(tile) / 1.1)))
     return [*whole, *split][:MAX_TACTICS]
 

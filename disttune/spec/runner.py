@@ -56,6 +56,10 @@ class ForeignRunner(TunableRunner):
         """Whether a result that differs from the fallback's proves the tactic wrong."""
 
 
+class RepeatableRunner(TunableRunner):
+    """Launching it twice gives what launching it once does, so a sample can be rehearsed."""
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's instance attributes, slots included."""
     state = object.__getstate__(value)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ Span = tuple[torch.cuda.Event, torch.cuda.Event]
 # Events outlive timers, which are made for every bucket. They take no device memory.
 _idle_spans: defaultdict[torch.device, list[Span]] = defaultdict(list)
 _MAX_IDLE_SPANS = 4096
+_REHEARSE_BELOW_US = 100.0  # fetching a kernel's code takes about 1 µs, which is lost in a longer launch
 
 
 class EventTimer(Timer):
@@ -33,6 +34,7 @@ class EventTimer(Timer):
         graph: bool,
         lockstep: bool = False,
         flush_bytes: int | None = None,
+        rehearse: bool = False,
     ) -> None:
         super().__init__(lockstep=lockstep)
         self._device = current_device() if device.index is None else device
@@ -41,6 +43,8 @@ class EventTimer(Timer):
         self._graphs = Graphs(self._device) if graph else None
         self._flush: L2Flush | None = None
         self._gate: Gate | None = None
+        self._rehearse = rehearse and not lockstep
+        self._short: set[Launch] = set()
 
     @property
     def graph(self) -> bool:
@@ -59,6 +63,7 @@ class EventTimer(Timer):
 
     def close(self) -> None:
         self._flush = None
+        self._short.clear()
         if self._graphs is not None:
             self._graphs.free()
 
@@ -77,7 +82,11 @@ class EventTimer(Timer):
             if lacks_graph and (error := self.first_launch(launch, before)) is not None:
                 failed[launch] = error
         results = iter(self._time_round([launch for launch in batch if launch not in failed], before))
-        return [failed[launch] if launch in failed else next(results) for launch in batch]
+        samples = [failed[launch] if launch in failed else next(results) for launch in batch]
+        if self._rehearse:
+            timed = zip(batch, samples, strict=True)
+            self._short.update(launch for launch, us in timed if isinstance(us, float) and us < _REHEARSE_BELOW_US)
+        return samples
 
     def _run_untimed(self, launch: Launch, run: Launch, before: Before | None) -> Exception | None:
         if before is not None:
@@ -141,6 +150,9 @@ class EventTimer(Timer):
                     before()
                 gate.hold(stream)
                 tickets.append(gate.ticket)
+                if launch in self._short:
+                    with suppress(Exception):  # the timed launch reports it
+                        run()
                 if self._flush is not None:
                     self._flush(stream)
                 start.record(stream)

@@ -7,11 +7,14 @@ from disttune.timing.events import EventTimer
 from disttune.timing.host import HostTimer
 
 
-def make_timer(device: torch.device, *, cold_l2: bool, graph: bool, lockstep: bool = False) -> Timer:
+def make_timer(
+    device: torch.device, *, cold_l2: bool, graph: bool, lockstep: bool = False, rehearse: bool = False
+) -> Timer:
     """Return an event timer for a CUDA device, and else the host timer, which ignores `cold_l2` and `graph`.
 
-    `lockstep` is for launches that communicate, which every rank must run equally often.
+    `lockstep` is for launches that communicate, which every rank must run equally often. With `rehearse`, a short CUDA
+    launch runs untimed ahead of its sample, so that its code is in cache whichever launch came before.
     """
     if device.type == "cuda":
-        return EventTimer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep)
+        return EventTimer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep, rehearse=rehearse)
     return HostTimer(lockstep=lockstep)

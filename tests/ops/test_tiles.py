@@ -30,9 +30,10 @@ def test_every_tile_is_listed_somewhere():
     assert set(TILES) <= {tile for m in (1, 2, 4, 64, 4096) for tile in tactics(m, 4096, 4096, 2, H100)}
 
 
-def test_the_sum_is_split_only_where_processors_would_idle():
+def test_the_sum_is_split_only_where_processors_would_idle_and_the_parts_are_small():
     assert any(tile.split_k >= 8 for tile in tactics(1, 768, 4096, 2, H100))
     assert all(tile.split_k == 1 for tile in tactics(4096, 4096, 4096, 2, H100))
+    assert all(tile.split_k == 1 for tile in tactics(256, 4096, 14336, 2, H100))
     assert all(tile.split_k == 1 for tile in tactics(1, 768, 64, 2, H100))
 
 

@@ -283,3 +283,20 @@ def test_a_device_side_assertion_raises_and_names_suspects(run_python, phase, mo
     is_suspected, count = output.split()
     assert is_suspected == "True"
     assert int(count) <= most_suspects
+
+
+def test_only_a_short_launch_is_rehearsed_and_the_rehearsal_is_not_timed():
+    counts = {50: 0, 500: 0}
+
+    def delay(us):
+        counts[us] += 1
+        delay_kernel(us)
+
+    short, long = (lambda: delay(50)), (lambda: delay(500))
+    delay_kernel(1)
+    with make_timer(CUDA, cold_l2=True, graph=False, rehearse=True) as timer:
+        timer.sample([short, short, long])
+        counts.update({50: 0, 500: 0})
+        samples = timer.sample([short, long] * 5)
+    assert counts == {50: 10, 500: 5}
+    assert 50 <= min(samples[::2]) < 75
