@@ -1,6 +1,6 @@
 """`linear`: decides which calls a tactic can take, and keeps autocast and autograd working around it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
+from disttune.tuner.lookup import Lookup
+from disttune.tuner.memo import NO_SIGNATURE, call_signature, remember
 
 OP_NAME = "disttune::linear"
 
@@ -21,7 +23,10 @@ _DTYPES = {
     "cpu": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "cuda": (torch.float32, torch.bfloat16, torch.float16),
 }
-_PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
+_REAL = (Tensor, torch.nn.Parameter)
+_PLAIN = (*_REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
+
+_hits: dict[Hashable, Lookup] = {}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,6 +36,33 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling():
         return call_in_graph(_REFERENCE, (x, weight, bias), {})
+    tuner = AutoTuner.get()
+    try:
+        signature = _signature(x, weight, bias)
+    except NO_SIGNATURE:
+        signature = None
+    if (hit := _hits.get(signature)) is None or not tuner._still_holds(hit):
+        return _look_up_and_run(x, weight, bias, signature)
+    tuner._count(OP_NAME, hit)
+    if hit.tactic == FALLBACK:
+        return F.linear(x, weight, bias)
+    return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=hit.tactic), x)
+
+
+def _signature(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
+    """Equal only for ordinary inference calls with the same pick. It spares them microseconds of checks."""
+    if is_transformed() or is_tracing() or torch._C._is_any_autocast_enabled():
+        return None
+    signature: Hashable = x.is_cuda and x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
+    with_grad = torch.is_grad_enabled()
+    for t in (x, weight) if bias is None else (x, weight, bias):
+        if type(t) not in _REAL or (with_grad and t.requires_grad) or t.is_neg() or t.layout is not torch.strided:
+            return None
+        signature = signature, t.shape, t.stride(), t.dtype, t.device
+    return signature
+
+
+def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable) -> Tensor:
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
@@ -41,11 +73,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # Trial runs must not grow the caller's graph.
     inputs = [t if t is None else t.detach() for t in operands] if needs_grad else operands
     _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], CONFIG, inputs)
+    if signature is not None:
+        lookup = CONFIG._lookups.get(call_signature(OP_NAME, [RUNNER], CONFIG, inputs, {}))
+        if lookup is not None and lookup.miss is None:
+            remember(_hits, signature, lookup)
     if tactic == FALLBACK:
         return F.linear(x, weight, bias)
 
     y = _Differentiable.apply(*operands, tactic) if needs_grad else RUNNER.forward(operands, tactic=tactic)
     return _unflattened(y, x)
+
+
+def _flattened(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
 def _unflattened(y: Tensor, x: Tensor) -> Tensor:
@@ -76,7 +116,7 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
     # The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32.
     if dtype == torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return None
-    return [x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), weight, bias]
+    return [_flattened(x), weight, bias]
 
 
 def _is_dense(t: Tensor) -> bool:

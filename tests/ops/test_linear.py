@@ -195,3 +195,33 @@ def test_one_call_tunes_all_smaller_buckets_and_they_survive_in_the_file(tuner, 
 
 def test_the_context_chooses_the_strategy():
     assert CONFIG.distributed_tuning_strategy is None
+
+
+def test_a_repeated_hit_follows_the_mode_and_the_cache(tuner, monkeypatch):
+    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: ["onednn"])
+    x, weight, bias = operands(4, 8, 8)
+    with disttune.autotune():
+        linear(x, weight, bias)
+
+    def counts(call, expected):
+        tuner.reset_statistics()
+        for _ in range(3):
+            torch.testing.assert_close(call(), expected)
+        return tuner.stats.of(OP_NAME).hits, tuner.stats.of(OP_NAME).misses
+
+    y = F.linear(x, weight, bias)
+    assert counts(lambda: linear(x, weight, bias), y) == (3, 0)
+    assert counts(lambda: linear(x.view(2, 2, 8), weight, bias), y.view(2, 2, 8)) == (3, 0)
+    assert counts(lambda: linear(torch._neg_view(x), weight, bias), F.linear(-x, weight, bias)) == (0, 0)
+    with torch.autocast("cpu"):
+        assert counts(lambda: linear(x, weight, bias), F.linear(x, weight, bias)) == (0, 0)
+    linear(x, weight, bias.requires_grad_()).sum().backward()
+    assert torch.equal(bias.grad, torch.full((8,), 4.0))
+
+    with torch.no_grad():
+        with tuner.capture() as combinations:
+            linear(x, weight, bias)
+        assert [item[0][1] for item in combinations] == ["onednn"]
+        assert counts(lambda: linear(x, weight, bias), y) == (3, 0)
+        tuner.clear_cache()
+        assert counts(lambda: linear(x, weight, bias), y) == (0, 3)
