@@ -53,13 +53,13 @@ def _signature(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
     """Equal only for ordinary inference calls with the same pick. It spares them microseconds of checks."""
     if is_transformed() or is_tracing() or torch._C._is_any_autocast_enabled():
         return None
-    signature: Hashable = x.is_cuda and x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
+    signature: Hashable = ()
     with_grad = torch.is_grad_enabled()
     for t in (x, weight) if bias is None else (x, weight, bias):
         if type(t) not in _REAL or (with_grad and t.requires_grad) or t.is_neg() or t.layout is not torch.strided:
             return None
         signature = signature, t.shape, t.stride(), t.dtype, t.device
-    return signature
+    return signature, x.is_cuda and x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
 
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable) -> Tensor:
