@@ -1,7 +1,7 @@
 """`all_reduce` and `row_parallel_linear`, tuned, against plain torch, over gloo. Start it with torchrun.
 
-The layers are those of `products.py`, split over the ranks. A sample is the slowest rank's wall time, without graphs,
-which can't hold gloo's collectives.
+Each rank has a shard of the layers of `products.py` split 8 ways, however many ranks there are. A sample is the slowest
+rank's wall time, without graphs, which can't hold gloo's collectives.
 """
 
 import functools
@@ -47,7 +47,7 @@ def slowest_us(op: Callable[..., Tensor], *arguments: Tensor) -> float:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    ways = disttune.init().world_size
+    ranks, ways = disttune.init().world_size, 8
     cases = {f"all_reduce {MODEL.hidden}": (plain_all_reduce, all_reduce, MODEL.hidden, [])}
     for name in ("o", "down"):
         n, k = MODEL.layers(ways)[name]
@@ -66,9 +66,9 @@ def main() -> None:
         with disttune.autotune(False, strict=True):
             for tokens in TOKENS:
                 samplers = [functools.partial(slowest_us, op, rows[:tokens], *weights) for op in (plain, tuned, plain)]
-                results.append(compare(name, tokens, samplers, rounds=9 if ON_GPU and tokens > 256 else 41))
+                results.append(compare(name, tokens, samplers, rounds=21 if tokens > 256 else 61))
     if dist.get_rank() == 0:
-        print_results(f"{ways} ranks over gloo, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}", results)
+        print_results(f"{ranks} ranks over gloo, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}", results)
         disttune.AutoTuner.get().print_statistics()
     dist.destroy_process_group()
 

@@ -108,8 +108,10 @@ def run(op: str, cache: str | None) -> None:
                 torch.cuda.empty_cache()
     for form, found in results.items():
         print_results(f"{op}, {form}", found)
-    print(f"at 1 token the weights are read at {min(streamed):.0f} to {max(streamed):.0f} GB/s", end="")
-    print(f" (median {statistics.median(streamed):.0f}); {disttune.AutoTuner.get().stats[f'disttune::{op}']}")
+    print(f"at 1 token the weights are read at {', '.join(f'{rate:.0f}' for rate in streamed)} GB/s")
+    stats = disttune.AutoTuner.get().stats[f"disttune::{op}"]
+    print(f"{stats.tuned} buckets tuned in {stats.tuning_s:.1f} s", end=", ")
+    print(f"{stats.unverified} unverified, {stats.failures} failures")
 
 
 def main() -> None:
