@@ -6,7 +6,6 @@ float32. Calls go through copies of the weight that together exceed the cache, a
 
 import argparse
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Sequence
 
