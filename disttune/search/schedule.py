@@ -12,6 +12,8 @@ from disttune.search.evidence import CLEAR_Z, WIDE, Evidence, Floats, Ints, Mask
 
 _LEADER_SAMPLES = 5  # a median that survives two freak samples
 _DEFAULT_SAMPLES = 3  # the gain over it is reported, and mustn't rest on one freak sample
+_DUEL_EDGE = 0.25  # a lead over the default that may come from when each was sampled: the first rounds read high
+_DUEL_SAMPLES = 12
 _MAX_SAMPLES = 200
 _FREAK = math.log(3.15)  # any one sample may be three times too slow, on top of the ordinary noise
 _SMALL_FIELD = 12
@@ -64,6 +66,8 @@ def extra_samples(evidence: Evidence, top_k: int, rounds_done: int, default: int
 
     if default is not None:
         ask(np.array([default]), _DEFAULT_SAMPLES)
+    if default is not None and evidence.repeats and _is_narrowly_beaten(evidence, default):
+        ask(np.array([order[0], default]), _DUEL_SAMPLES)
     if default is not None and _default_in_doubt(evidence, default, price):
         pair = np.array([order[0], default])
         ask(pair, max(2 * int(evidence.counts[pair].min()), _LEADER_SAMPLES) if evidence.repeats else 2)
@@ -99,6 +103,10 @@ def _expected_regret(gap: Floats, error: Floats) -> Floats:
     z = np.maximum(gap, 0) / np.maximum(error, 1e-9)
     # Within a few percent of the normal loss function, for which NumPy lacks the erf.
     return error * np.exp(-z * z / 2) / math.sqrt(2 * math.pi) / (1 + 1.2 * z + 0.7 * z * z)
+
+
+def _is_narrowly_beaten(evidence: Evidence, default: int) -> bool:
+    return bool(0.015 < evidence.center[default] - evidence.center[evidence.order[0]] < _DUEL_EDGE)
 
 
 def _default_in_doubt(evidence: Evidence, default: int, price: float) -> bool:

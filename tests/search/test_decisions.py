@@ -115,3 +115,9 @@ def test_naming_the_default_proves_a_modest_gain_over_it():
 def test_a_large_gain_is_proved_on_a_very_noisy_machine():
     engines = [settle(Sampler([230, 100, 155], jitter(0.6), seed=seed), default=0) for seed in range(20)]
     assert sum(engine.clearly_faster(1, 0) for engine in engines) >= 18
+
+
+def test_a_default_whose_first_samples_read_high_keeps_its_place():
+    script = {(0, turn): 115.0 for turn in range(3)}
+    engine = settle(Sampler([100, 104, *range(150, 200, 2)], jitter(0.005), script=script), default=0)
+    assert engine.ranking()[0] == 0
