@@ -9,7 +9,7 @@ from torch import Tensor
 
 from disttune.ops import tile_launch, tiles
 from disttune.spec import FALLBACK
-from disttune.spec.runner import RepeatableRunner
+from disttune.spec.runner import OwnRunner
 
 AUTO = "auto"
 CUBLAS = "cublas"
@@ -26,10 +26,11 @@ _SHIFTED_NAN = 480.0 / _SHIFTED_SCALE
 _BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its conversion to its product
 
 
-class Fp8Runner(RepeatableRunner):
+class Fp8Runner(OwnRunner):
     """Takes `[a, b, a_scale, b_scale, out, backend]`, and writes the contiguous `out`."""
 
     version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    is_repeatable = True
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[int | Tactic]:
         a, b, *_, backend = inputs

@@ -14,17 +14,18 @@ from disttune.spec import (
     get_power_of_2_num_tokens_buckets,
     next_positive_power_of_2,
 )
-from disttune.spec.runner import RepeatableRunner
+from disttune.spec.runner import OwnRunner
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 
 Tactic = int | str | linear_cpu.Blocked | tiles.Tile
 
 
-class LinearRunner(RepeatableRunner):
+class LinearRunner(OwnRunner):
     """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
 
     version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    is_repeatable = True
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
         x, weight, _ = inputs

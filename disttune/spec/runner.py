@@ -56,8 +56,11 @@ class ForeignRunner(TunableRunner):
         """Whether a result that differs from the fallback's proves the tactic wrong."""
 
 
-class RepeatableRunner(TunableRunner):
-    """Launching it twice gives what launching it once does, so a sample can be rehearsed."""
+class OwnRunner(TunableRunner):
+    """The runner of a ready-made op, which knows how it is best timed."""
+
+    is_repeatable = False  # two launches give what one does, so a sample can be rehearsed
+    waits_for_device = False  # then the host's work is part of its time, and a gate would hide that
 
 
 def attributes_of(value: object) -> dict[str, Any]:

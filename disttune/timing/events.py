@@ -20,7 +20,7 @@ Span = tuple[torch.cuda.Event, torch.cuda.Event]
 # Events outlive timers, which are made for every bucket. They take no device memory.
 _idle_spans: defaultdict[torch.device, list[Span]] = defaultdict(list)
 _MAX_IDLE_SPANS = 4096
-_REHEARSE_BELOW_US = 100.0  # fetching a kernel's code takes about 1 µs, which is lost in a longer launch
+_REHEARSE_BELOW_US = 100.0  # fetching a kernel's code takes under 1 µs, which is lost in a longer launch
 
 
 class EventTimer(Timer):

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from disttune.spec import TunableRunner
+from disttune.spec.runner import OwnRunner
 
 
-class SharingRunner(TunableRunner):
+class SharingRunner(OwnRunner):
     """The shares travel with the announcement that each rank makes anyway."""
 
     @abstractmethod

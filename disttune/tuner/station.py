@@ -12,7 +12,7 @@ from disttune.cache import decode_tactic
 from disttune.comm import DistributedError
 from disttune.log import describe_error
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
-from disttune.spec.runner import ForeignRunner, RepeatableRunner, wants_preparation
+from disttune.spec.runner import ForeignRunner, OwnRunner, wants_preparation
 from disttune.timing import DeviceLostError, Launch, Timer, make_timer
 from disttune.timing.base import device_loss_first
 from disttune.timing.isolation import watched
@@ -53,7 +53,10 @@ class LocalStation:
         config, device, lockstep = problem.config, problem.device, problem.lockstep
         self.guard = InputGuard(config, problem.inputs, problem.kwargs, copies_all=problem.foreign is not None)
         cold_l2, graph = config.use_cold_l2_cache, config.use_cuda_graph
-        rehearse = all(isinstance(runner, RepeatableRunner) for runner in problem.runners.values())
+        runners = problem.runners.values()
+        rehearse = all(isinstance(runner, OwnRunner) and runner.is_repeatable for runner in runners)
+        if any(isinstance(runner, OwnRunner) and runner.waits_for_device for runner in runners):
+            device = torch.device("cpu")
         self.timer = watched(make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep, rehearse=rehearse))
         self._untimed = watched(make_timer(device, cold_l2=False, graph=False, lockstep=lockstep))
         self._launches: dict[Candidate, Launch] = {}

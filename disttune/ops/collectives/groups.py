@@ -47,6 +47,7 @@ class GroupRunner(SharingRunner):
     def __init__(self, group: Any, device_type: str) -> None:
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.backend = next((pair[1] for pair in pairs if pair[0] == device_type), None)
+        self.waits_for_device = self.backend != "nccl"
         self.rank, self.size = group.rank(), group.size()
         if group not in _peers:
             _peers[group] = Peers(group)
