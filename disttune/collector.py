@@ -15,3 +15,11 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """For a process's start. Searching torch's modules for garbage, then and at exit, takes a quarter of its time."""
+    with gc_paused():
+        yield
+        gc.freeze()

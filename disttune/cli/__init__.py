@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from disttune.cache import CacheError
 from disttune.cli.options import parse_run_options, parse_tune_options
 from disttune.cli.terminal import UsageError, refuse
+from disttune.collector import lasting_imports
 
 _USAGE = """usage: disttune COMMAND [options] ...
 
@@ -44,14 +45,16 @@ def _tune(arguments: list[str], prog: str) -> int:
         return run_local_ranks(options)
     # Until the ranks have met there is nothing to save, and Ctrl-C would only print a traceback for each.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from disttune.cli.tune_command import tune
+    with lasting_imports():
+        from disttune.cli.tune_command import tune
 
     return tune(options)
 
 
 def _run(arguments: list[str], prog: str) -> int:
     options = parse_run_options(arguments, prog)
-    from disttune.cli.run_command import run
+    with lasting_imports():
+        from disttune.cli.run_command import run
 
     return run(options)
 
