@@ -3,6 +3,7 @@
 It keeps its buckets to itself: `tuning_buckets` would replace those of a `DynamicTensorSpec`, and counts tokens.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
 from disttune.spec import FALLBACK, FakeTensor, TuningConfig, next_positive_power_of_2
 from disttune.tuner import AutoTuner
 from disttune.tuner.call import Call
+from disttune.tuner.context import Context
 
 OP_NAME = "disttune::all_reduce"
 MIN_ELEMENTS = 1 << 10  # Up to here, only the latency counts.
@@ -30,8 +32,13 @@ class AllReduceRunner(GroupRunner):
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
         self.config = TuningConfig(
-            collective=True, comm=self.peers, tensor_initializers=((0, _small_numbers),), key_ignore=("elements",)
+            collective=True,
+            comm=self.peers,
+            tensor_initializers=((0, _small_numbers),),
+            key_ignore=("elements", "is_new"),
         )
+        self._covered: weakref.WeakKeyDictionary[Context, dict[torch.dtype, int]] = weakref.WeakKeyDictionary()
+        self._is_new_to_some = False
 
     def run(self, x: Tensor) -> Tensor:
         count = x.numel()
@@ -49,11 +56,12 @@ class AllReduceRunner(GroupRunner):
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         return reductions.reduced(tactic, inputs[0], self.group, self.backend, in_place=False)
 
-    def share_of(self, inputs: Sequence[Any], **kwargs: Any) -> str:
-        return f"{kwargs['elements']} elements of {inputs[0].dtype}"
+    def share_of(self, inputs: Sequence[Any], **kwargs: Any) -> tuple[str, bool]:
+        return f"{kwargs['elements']} elements of {inputs[0].dtype}", kwargs["is_new"]
 
-    def check_shares(self, shares: dict[int, str]) -> None:
-        check_equal(shares, OP_NAME)
+    def check_shares(self, shares: dict[int, tuple[str, bool]]) -> None:
+        check_equal({rank: description for rank, (description, _) in shares.items()}, OP_NAME)
+        self._is_new_to_some = any(is_new for _, is_new in shares.values())
 
     def _pick(self, x: Tensor, count: int) -> Any:
         tuner, bucket = AutoTuner.get(), bucket_of(count)
@@ -63,15 +71,25 @@ class AllReduceRunner(GroupRunner):
         return tuner.choose_one(OP_NAME, [self], self.config, [FakeTensor(x.dtype, x.device, (bucket,))])[1]
 
     def _tune_down_from(self, bucket: int, x: Tensor, tuner: AutoTuner) -> None:
-        context, stats = tuner._context(), tuner.stats.of(OP_NAME)
+        """Each bucket costs a meeting, so a repeated call leaves the smaller ones out."""
+        if (context := tuner._context()) is None:
+            return
+        covered = self._covered.setdefault(context, {})
         element = x.as_strided((1,), (1,))  # lends its dtype and device
-        while context is not None and bucket >= MIN_ELEMENTS:
-            spent_s = stats.tuning_s
-            tuner._tune(Call(OP_NAME, [self], self.config, [element.expand(bucket)], {"elements": x.numel()}), context)
-            # All ranks worked on the bucket, or none. The call that settled it went on to the smaller ones too.
-            if stats.tuning_s == spent_s:
-                break
-            bucket //= 2
+        share = {"elements": x.numel(), "is_new": bucket > covered.get(x.dtype, 0)}
+
+        def tune(size: int) -> None:
+            tuner._tune(Call(OP_NAME, [self], self.config, [element.expand(size)], share), context)
+
+        stats, self._is_new_to_some = tuner.stats.of(OP_NAME), False
+        spent_s = stats.tuning_s
+        tune(size := bucket)
+        # All ranks worked on it, or none. The meeting tells the rest, since a rank may be in an inner block of its own.
+        if stats.tuning_s == spent_s and not self._is_new_to_some:
+            return
+        while (size := size // 2) >= MIN_ELEMENTS:
+            tune(size)
+        covered[x.dtype] = max(bucket, covered.get(x.dtype, 0))
 
 
 def bucket_of(count: int) -> int:
