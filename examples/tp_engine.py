@@ -145,12 +145,11 @@ def serve(args: argparse.Namespace, comm: disttune.Communicator, device: torch.d
     source = find_source(args, comm)
     if not (prompt := source.encode(args.prompt)):
         raise SystemExit("the prompt is empty")
-    capacity = capacity_for(len(prompt) + args.new_tokens)
-    tp_llama.check_fits(source.config, comm.world_size, capacity)
+    tp_llama.check_fits(source.config, comm.world_size, length := len(prompt) + args.new_tokens)
     whole = source.load(device, getattr(torch, args.dtype))
     ends = whole.generation_config.eos_token_id
     stops = [ends] if isinstance(ends, int) else ends or []
-    engine = Engine(whole, capacity, device, tuned=not args.untuned)
+    engine = Engine(whole, capacity_for(length), device, tuned=not args.untuned)
     checks = args.check and comm.rank == 0
     expected = plain_tokens(whole.to(device), prompt, args.new_tokens, stops) if checks else None
     del whole

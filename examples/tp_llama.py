@@ -34,7 +34,7 @@ PLAIN = Ops(F.linear, plain_row_parallel_linear, plain_all_reduce)
 TUNED = Ops(disttune.ops.linear, disttune.ops.row_parallel_linear, disttune.ops.all_reduce)
 
 
-def check_fits(config: Any, ranks: int, capacity: int) -> None:
+def check_fits(config: Any, ranks: int, tokens: int) -> None:
     if config.model_type not in FAMILIES or getattr(config, "quantization_config", None):
         raise SystemExit(f"this engine runs unquantised {', '.join(FAMILIES)} models, and not this {config.model_type}")
     sizes = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size
@@ -44,9 +44,16 @@ def check_fits(config: Any, ranks: int, capacity: int) -> None:
             f"{sizes[0]} heads, {sizes[1]} key-value heads and an MLP of {sizes[2]} don't divide by {ranks} ranks: "
             f"use {' or '.join(map(str, counts))}"
         )
-    limit = min(config.max_position_embeddings, getattr(config, "sliding_window", None) or capacity)
-    if capacity > limit:
-        raise SystemExit(f"the prompt and the new tokens take {capacity} positions, but the model attends to {limit}")
+    if tokens > (limit := max_positions(config)):
+        raise SystemExit(f"the prompt and the new tokens take {tokens} positions, but this engine attends to {limit}")
+
+
+def max_positions(config: Any) -> int:
+    """Beyond this, the model slides its window or changes its rotations, and the engine does neither."""
+    rope, limit = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] == "longrope":
+        limit = rope.get("original_max_position_embeddings", limit)
+    return min(limit, getattr(config, "sliding_window", None) or limit)
 
 
 def share(tensor: Tensor, dim: int = 0) -> Tensor:
@@ -127,7 +134,7 @@ class ShardedLlama(nn.Module):
         self.other_words = words[0], len(source.lm_head.weight) - 1 - words[-1]  # before and after this rank's
 
         self.slots = nn.Buffer(torch.arange(capacity, device=source.device))
-        cos, sin = body.rotary_emb(self.head, self.slots[None])
+        cos, sin = body.rotary_emb(self.head, self.slots[None].clamp(max=max_positions(config) - 1))
         first, second = sin[0].chunk(2, dim=-1)
         self.cos, self.sin = nn.Buffer(cos[0]), nn.Buffer(torch.cat([-first, second], dim=-1))
 

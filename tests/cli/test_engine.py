@@ -148,6 +148,16 @@ def test_it_stops_where_the_model_says_and_ignores_its_sampling(serve, checkpoin
     assert tokens_in(serve(*options("model"))) == expected[: expected.index(expected[3]) + 1]
 
 
+def test_rotations_that_change_with_the_length_are_right_or_refused(serve, tmp_path):
+    factors = {"factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 30, **factors}
+    transformers.LlamaConfig(**TINY, rope_parameters=rope).save_pretrained(tmp_path)
+    arguments = "--random", "config.json", "--check", "--prompt", "x" + "abc" * 7, "--new-tokens"
+    assert SAME in serve(*arguments, "8")
+    with pytest.raises(SystemExit, match="take 31 positions, but this engine attends to 30"):
+        serve(*arguments, "9")
+
+
 def test_the_check_fails_on_a_wrong_op(engine, serve, monkeypatch):
     def loses_an_input(x, weight, bias):
         return x[:, 1:] @ weight[:, 1:].T
@@ -183,6 +193,6 @@ def test_bad_input_is_refused(serve, arguments, message):
 
 def test_a_model_that_cannot_be_sharded_is_refused(engine):
     with pytest.raises(SystemExit, match=r"4 heads, 2 key-value heads .* by 4 ranks: use 1 or 2"):
-        engine.tp_llama.check_fits(transformers.LlamaConfig(**TINY), ranks=4, capacity=32)
+        engine.tp_llama.check_fits(transformers.LlamaConfig(**TINY), ranks=4, tokens=32)
     with pytest.raises(SystemExit, match="not this gpt2"):
-        engine.tp_llama.check_fits(transformers.GPT2Config(), ranks=1, capacity=32)
+        engine.tp_llama.check_fits(transformers.GPT2Config(), ranks=1, tokens=32)
