@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,6 +70,8 @@ def _result_shape(a: Tensor, b: Tensor) -> tuple[int, int, int]:
 
 
 def _scale(value: Any, name: str, like: Tensor) -> Tensor:
+    if isinstance(value, np.floating):
+        value = float(value)
     if isinstance(value, int | float):
         return like.new_full((), value, dtype=torch.float32)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():

@@ -84,6 +84,7 @@ def test_any_layout_and_form_of_scale(tuner, device):
     for backend in ("auto", "dequantize", *(("cublas", "triton") if device == "cuda" else ())):
         for arguments, into in (
             ((a.transpose(0, 1).contiguous().transpose(0, 1), b.contiguous(), a_scale.item(), b_scale.cpu()), out),
+            ((a, b, a_scale.cpu().numpy()[()], b_scale), out),
             ((shifted, b, both[:1], both[1]), unaligned),
         ):
             assert bmm_fp8(*arguments, torch.float32, into.zero_(), backend) is into
