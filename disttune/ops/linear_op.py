@@ -109,8 +109,8 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
         # than any tactic gains.
         if dtype != torch.get_autocast_dtype(device.type):
             return None
-        x = _autocast(x, dtype)
-        bias = None if bias is None else _autocast(bias, dtype)
+        x = autocast_to(x, dtype)
+        bias = None if bias is None else autocast_to(bias, dtype)
     if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
     # The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32.
@@ -130,7 +130,7 @@ def _is_dense(t: Tensor) -> bool:
     )
 
 
-def _autocast(t: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast_to(t: Tensor, dtype: torch.dtype) -> Tensor:
     return t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
 
 

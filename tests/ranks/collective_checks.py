@@ -1,7 +1,6 @@
 """What a rank checks of one tactic of a collective op, on any device. The checks return the bits that it got."""
 
 import hashlib
-import itertools
 from unittest import mock
 
 import torch
@@ -27,7 +26,7 @@ _TENSORS = [
     ((7,), torch.int8),
     ((3,), torch.complex64),
 ]
-_LAYERS = [(7, 9, torch.float32), (1, 1, torch.float32), (0, 3, torch.float32), (6, 5, torch.float16)]
+_LAYERS = [(7, 9, torch.float32), (1, 1, torch.float16), (0, 3, torch.float32), (6, 5, torch.float16)]
 
 
 def forced(op, tactic):
@@ -78,9 +77,7 @@ def check_reduction(tactic, group, device):
 def check_layer(tactic, group, device):
     rank, size, results = dist.get_rank(group), dist.get_world_size(group), []
     widths = (5, 3, 0, 4)[:size]
-    for (rows, columns), dtype in zip(
-        ((7, 9), (1, 1), (0, 3), (6, 5)), itertools.cycle([torch.float32, torch.float16])
-    ):
+    for rows, columns, dtype in _LAYERS:
         *operands, expected = shards(rows, widths, columns, rank)
         x, weight, bias = (operand.to(device, dtype) for operand in operands)
         before = x.clone()

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from disttune.integrations.compiler import is_tracing, is_transformed, needs_grad
 from disttune.ops.collectives import all_reduce_runner, library, row_parallel_runner
 from disttune.ops.collectives.groups import group_to_reduce_over
-from disttune.ops.linear_op import linear
+from disttune.ops.linear_op import autocast_to, linear
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -76,11 +76,8 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, T
     device = x.device
     if not x.is_meta and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-        x, weight, bias = (
-            _autocast(x, dtype),
-            _autocast(weight, dtype),
-            None if bias is None else _autocast(bias, dtype),
-        )
+        x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
+        bias = None if bias is None else autocast_to(bias, dtype)
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and (other.dtype != x.dtype or other.device != device):
             raise ValueError(f"{op} got x as {x.dtype} on {device}, but {name} as {other.dtype} on {other.device}")
@@ -92,7 +89,3 @@ def _check_dense(value: Any, op: str, name: str) -> None:
         raise TypeError(f"{op} needs a tensor for {name}, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{op} needs a dense tensor for {name}, not a sparse or nested one")
-
-
-def _autocast(t: Tensor, dtype: torch.dtype) -> Tensor:
-    return t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t

@@ -14,19 +14,13 @@ from disttune.ops.collectives import reductions
 from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
 from disttune.ops.linear_op import OP_NAME as LINEAR
 from disttune.ops.linear_op import linear
-from disttune.spec import (
-    FALLBACK,
-    DynamicTensorSpec,
-    TuningConfig,
-    get_power_of_2_num_tokens_buckets,
-    next_positive_power_of_2,
-)
+from disttune.ops.linear_runner import bucket_of, buckets_up_to
+from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.tuner import AutoTuner, autotune
 from disttune.tuner.settings import Settings
 
 OP_NAME = "disttune::row_parallel_linear"
-MAX_ROWS = 4096
 
 _MIN_CHUNK_ROWS = 128  # Each chunk of rows reads the whole weight again.
 _DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
@@ -61,7 +55,7 @@ class RowParallelRunner(GroupRunner):
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
         self.config = TuningConfig(
-            dynamic_tensor_specs=(DynamicTensorSpec(0, 0, _buckets_up_to, _bucket_of),),
+            dynamic_tensor_specs=(DynamicTensorSpec(0, 0, buckets_up_to, bucket_of),),
             use_cold_l2_cache=True,
             collective=True,
             comm=self.peers,
@@ -171,14 +165,6 @@ def _tuned_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Without the bias, `linear` has the same entries on all ranks.
     y = linear(x, weight).contiguous()
     return y if bias is None else y.add_(bias)
-
-
-def _bucket_of(rows: int) -> int:
-    return min(next_positive_power_of_2(rows), MAX_ROWS)
-
-
-def _buckets_up_to(rows: int) -> tuple[int, ...]:
-    return tuple(get_power_of_2_num_tokens_buckets(_bucket_of(rows)))
 
 
 RUNNERS = Runners(RowParallelRunner)
