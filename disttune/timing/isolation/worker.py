@@ -38,7 +38,9 @@ import ctypes, json, os, sys
 descriptor, parent, sys.path[:] = json.loads(sys.argv[1])
 ctypes.CDLL(None).prctl(1, 9)
 if os.getppid() == parent:
-    from disttune.timing.isolation.child import serve
+    from disttune.collector import lasting_imports
+    with lasting_imports():
+        from disttune.timing.isolation.child import serve
     serve(descriptor)
 """
 
