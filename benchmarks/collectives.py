@@ -69,7 +69,7 @@ def main() -> None:
                 results.append(compare(name, tokens, samplers, rounds=21 if tokens > 256 else 61))
     if dist.get_rank() == 0:
         print_results(f"{ranks} ranks over gloo, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}", results)
-        disttune.AutoTuner.get().print_statistics()
+        disttune.AutoTuner.get().print_profiling_cache()
     dist.destroy_process_group()
 
 
