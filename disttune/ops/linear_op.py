@@ -12,10 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
 from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
+from disttune.ops.served import REAL, Hits, signature_of
 from disttune.spec import FALLBACK
-from disttune.tuner import AutoTuner
-from disttune.tuner.lookup import Lookup
-from disttune.tuner.memo import NO_SIGNATURE, call_signature, remember
 
 OP_NAME = "disttune::linear"
 
@@ -23,10 +21,9 @@ _DTYPES = {
     "cpu": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "cuda": (torch.float32, torch.bfloat16, torch.float16),
 }
-_REAL = (Tensor, torch.nn.Parameter)
-_PLAIN = (*_REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
+_PLAIN = (*REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
 
-_hits: dict[Hashable, Lookup] = {}
+_HITS = Hits(OP_NAME)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,30 +33,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling():
         return call_in_graph(_REFERENCE, (x, weight, bias), {})
-    tuner = AutoTuner.get()
-    try:
-        signature = _signature(x, weight, bias)
-    except NO_SIGNATURE:
-        signature = None
-    if (hit := _hits.get(signature)) is None or not tuner._still_holds(hit):
+    signature = signature_of(x, weight, bias)
+    if signature is None or _is_left_to_tf32(weight) or (hit := _HITS.find(signature)) is None:
         return _look_up_and_run(x, weight, bias, signature)
-    tuner._count(OP_NAME, hit)
-    if hit.tactic == FALLBACK:
+    if (tactic := hit[1]) == FALLBACK:
         return F.linear(x, weight, bias)
-    return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=hit.tactic), x)
-
-
-def _signature(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
-    """Equal only for ordinary inference calls with the same pick. It spares them microseconds of checks."""
-    if is_transformed() or is_tracing() or torch._C._is_any_autocast_enabled():
-        return None
-    signature: Hashable = ()
-    with_grad = torch.is_grad_enabled()
-    for t in (x, weight) if bias is None else (x, weight, bias):
-        if type(t) not in _REAL or (with_grad and t.requires_grad) or t.is_neg() or t.layout is not torch.strided:
-            return None
-        signature = signature, t.shape, t.stride(), t.dtype, t.device
-    return signature, x.is_cuda and x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
+    return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
 
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable) -> Tensor:
@@ -72,11 +51,7 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: 
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     # Trial runs must not grow the caller's graph.
     inputs = [t if t is None else t.detach() for t in operands] if needs_grad else operands
-    _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], CONFIG, inputs)
-    if signature is not None:
-        lookup = CONFIG._lookups.get(call_signature(OP_NAME, [RUNNER], CONFIG, inputs, {}))
-        if lookup is not None and lookup.miss is None:
-            remember(_hits, signature, lookup)
+    tactic = _HITS.choose(signature, RUNNER, CONFIG, inputs)
     if tactic == FALLBACK:
         return F.linear(x, weight, bias)
 
@@ -113,10 +88,15 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
         bias = None if bias is None else autocast_to(bias, dtype)
     if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
-    # The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32.
-    if dtype == torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if _is_left_to_tf32(weight):
         return None
     return [_flattened(x), weight, bias]
+
+
+def _is_left_to_tf32(weight: Tensor) -> bool:
+    """The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32."""
+    is_float32 = weight is not None and weight.is_cuda and weight.dtype == torch.float32
+    return is_float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _is_dense(t: Tensor) -> bool:

@@ -103,6 +103,32 @@ def test_every_layer_tactic_gives_all_ranks_the_same_right_bits(ranks):
     assert results == [results[0]] * 4
 
 
+@once
+def test_a_repeated_hit_keeps_to_its_group_and_follows_the_cache(ranks):
+    def body(job):
+        job.start()
+        pair = group_of((job.rank % 2, job.rank % 2 + 2))
+        x, weight, bias = torch.ones(2, 1, 3), torch.ones(5, 3), torch.ones(5)
+
+        def serve(group, size):
+            AutoTuner.get().reset_statistics()
+            for _ in range(3):
+                assert torch.equal(all_reduce(x, group), size * x)
+                assert torch.equal(row_parallel_linear(x, weight, bias, group), torch.full((2, 1, 5), 3.0 * size + 1))
+            return counts(REDUCE)[0], counts(LAYER)[0]
+
+        with favouring(GATHER, Whole(GATHER)) as launched:
+            with autotune():
+                serve(None, 4)
+            launched.clear()
+            assert (serve(None, 4), launched) == ((3, 3), [Whole(GATHER)] * 3)
+            assert serve(pair, 2) == (0, 0)
+            AutoTuner.get().clear_cache()
+            assert serve(None, 4) == (0, 0)
+
+    ranks.run(body)
+
+
 @pytest.mark.parametrize(
     ("ranks", "attachment"), [("mpi", "job"), ("gloo", "job"), ("gloo", None)], ids=["MPIDist", "TorchDist", "alone"],
     indirect=["ranks"],

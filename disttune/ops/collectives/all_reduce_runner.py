@@ -4,7 +4,7 @@ It keeps its buckets to itself: `tuning_buckets` would replace those of a `Dynam
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from disttune.ops.collectives import reductions
 from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
+from disttune.ops.served import Hits
 from disttune.spec import FALLBACK, FakeTensor, TuningConfig, next_positive_power_of_2
 from disttune.tuner import AutoTuner
 from disttune.tuner.call import Call
@@ -40,11 +41,11 @@ class AllReduceRunner(GroupRunner):
         self._covered: weakref.WeakKeyDictionary[Context, dict[torch.dtype, int]] = weakref.WeakKeyDictionary()
         self._is_new_to_some = False
 
-    def run(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor, signature: Hashable = None) -> Tensor:
         count = x.numel()
         if not count:
             return x.new_empty(x.shape)
-        tactic = self._pick(x, count) if self.backend and x.dtype in _DTYPES else FALLBACK
+        tactic = self._pick(x, count, signature) if self.backend and x.dtype in _DTYPES else FALLBACK
         return reductions.reduced(tactic, x, self.group, self.backend, in_place=False)
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[reductions.Reduction]:
@@ -63,12 +64,12 @@ class AllReduceRunner(GroupRunner):
         check_equal({rank: description for rank, (description, _) in shares.items()}, OP_NAME)
         self._is_new_to_some = any(is_new for _, is_new in shares.values())
 
-    def _pick(self, x: Tensor, count: int) -> Any:
+    def _pick(self, x: Tensor, count: int, signature: Hashable) -> Any:
         tuner, bucket = AutoTuner.get(), bucket_of(count)
         if tuner._is_tuning(OP_NAME):
             self._tune_down_from(bucket, x, tuner)
         # A mere description is looked up, and never tuned.
-        return tuner.choose_one(OP_NAME, [self], self.config, [FakeTensor(x.dtype, x.device, (bucket,))])[1]
+        return HITS.choose(signature, self, self.config, [FakeTensor(x.dtype, x.device, (bucket,))])
 
     def _tune_down_from(self, bucket: int, x: Tensor, tuner: AutoTuner) -> None:
         """Each bucket costs a meeting, so a repeated call leaves the smaller ones out."""
@@ -101,4 +102,5 @@ def _small_numbers(shape: Sequence[int], dtype: torch.dtype, device: torch.devic
     return torch.randint(8, shape, dtype=dtype, device=device)
 
 
+HITS = Hits(OP_NAME)
 RUNNERS = Runners(AllReduceRunner)

@@ -1,6 +1,8 @@
 """The public functions: they check a call, and send it to a runner or, for autograd and compilers, to a torch op."""
 
 import math
+import weakref
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,9 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from disttune.integrations.compiler import is_tracing, is_transformed, needs_grad
-from disttune.ops.collectives import all_reduce_runner, library, row_parallel_runner
+from disttune.ops.collectives import all_reduce_runner, library, reductions, row_parallel_runner
 from disttune.ops.collectives.groups import group_to_reduce_over
 from disttune.ops.linear_op import autocast_to, linear
+from disttune.ops.served import signature_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -21,13 +24,16 @@ def all_reduce(x: Tensor, group: "ProcessGroup | None" = None) -> Tensor:
 
     It tunes inside `autotune()`. Its backward pass is the identity, as tensor parallelism needs.
     """
-    _check_dense(x, "all_reduce", "x")
     group = group_to_reduce_over(group, "all_reduce")
+    signature = _signature(group, x)
+    if signature is not None and (hit := all_reduce_runner.HITS.find(signature)):
+        return reductions.reduced(hit[1], x, group, hit[0].backend, in_place=False)
+    _check_dense(x, "all_reduce", "x")
     if group is None:
         return x.clone(memory_format=torch.contiguous_format)
     if _needs_torch_op(x):
         return library.ALL_REDUCE(x, group.group_name)
-    return all_reduce_runner.RUNNERS.of(group, x.device.type).run(x)
+    return all_reduce_runner.RUNNERS.of(group, x.device.type).run(x, signature)
 
 
 def row_parallel_linear(
@@ -40,13 +46,23 @@ def row_parallel_linear(
     group = group_to_reduce_over(group, "row_parallel_linear")
     if group is None:
         return linear(x, weight, bias)
-    x, weight, bias = _operands(x, weight, bias)
+    signature = _signature(group, x, weight, bias)
+    if not (hit := signature is not None and row_parallel_runner.HITS.find(signature)):
+        x, weight, bias = _operands(x, weight, bias)
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if _needs_torch_op(rows, weight, bias):
+    if hit:
+        y = hit[0].forward((rows.contiguous(), weight), tactic=hit[1], bias=bias)
+    elif _needs_torch_op(rows, weight, bias):
         y = library.ROW_PARALLEL_LINEAR(rows, weight, bias, group.group_name)
     else:
-        y = row_parallel_runner.RUNNERS.of(group, x.device.type).run(rows, weight, bias)
+        y = row_parallel_runner.RUNNERS.of(group, x.device.type).run(rows, weight, bias, signature)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _signature(group: Any, *operands: Tensor | None) -> Hashable:
+    if group is None or torch.compiler.is_dynamo_compiling() or (signature := signature_of(*operands)) is None:
+        return None
+    return weakref.ref(group), signature
 
 
 def _needs_torch_op(*operands: Any) -> bool:

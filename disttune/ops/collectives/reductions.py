@@ -49,7 +49,9 @@ def reduced(reduction: Reduction, x: Tensor, group: Any, backend: str | None, *,
     if reduction == SCATTER:
         return _scatter_and_gather(x.contiguous(), group, backend)
     y = x if in_place else x.clone(memory_format=torch.contiguous_format)
-    if reduction == FALLBACK:
+    if reduction == FALLBACK and backend == "gloo" and type(y) is Tensor and not y.is_complex():
+        group.allreduce([y]).wait()  # what `dist.all_reduce` comes to; sparing its checks pays for the lookup
+    elif reduction == FALLBACK:
         dist.all_reduce(y, group=group)
     elif isinstance(reduction, Chunked):
         for work in [dist.all_reduce(part, group=group, async_op=True) for part in y.view(-1).chunk(reduction.count)]:

@@ -1,6 +1,6 @@
 """What the tuner sees of `row_parallel_linear`: the ways in which its product and its reduction can overlap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
 from disttune.ops.linear_op import OP_NAME as LINEAR
 from disttune.ops.linear_op import linear
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
+from disttune.ops.served import Hits
 from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.tuner import AutoTuner, autotune
@@ -63,7 +64,7 @@ class RowParallelRunner(GroupRunner):
         )
         self._splits: dict[tuple[Any, ...], tuple[int, ...]] = {}
 
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable = None) -> Tensor:
         (rows, _), columns = x.shape, weight.shape[0]
         if not rows or not columns:
             return x.new_empty(rows, columns)
@@ -72,7 +73,7 @@ class RowParallelRunner(GroupRunner):
             return self.forward(inputs, bias=bias)
         if tuner._is_tuning(LINEAR) and not tuner._state.benches and len(tuner._state._group) > 1:
             return self._run_while_tuning(inputs, bias, tuner)
-        return self.forward(inputs, tactic=self._pick(inputs, tuner), bias=bias)
+        return self.forward(inputs, tactic=self._pick(inputs, signature), bias=bias)
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
         x, weight = inputs
@@ -126,8 +127,8 @@ class RowParallelRunner(GroupRunner):
                 )
         self._splits.update(dict.fromkeys(keys, split))
 
-    def _pick(self, inputs: list[Tensor], tuner: AutoTuner) -> Tactic:
-        return tuner.choose_one(OP_NAME, [self], self.config, inputs, columns=inputs[1].shape[0])[1]
+    def _pick(self, inputs: list[Tensor], signature: Hashable = None) -> Tactic:
+        return HITS.choose(signature, self, self.config, inputs, columns=inputs[1].shape[0])
 
     def _run_while_tuning(self, inputs: list[Tensor], bias: Tensor | None, tuner: AutoTuner) -> Tensor:
         """`linear` meets the tuner's group, which needn't be this op's, and whose other ranks may not call it."""
@@ -136,7 +137,7 @@ class RowParallelRunner(GroupRunner):
         is_captured = inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()
         if settings.strategy is Strategy.PARALLEL and len(tuner._state._group) == self.size and not is_captured:
             linear(*inputs)  # This strategy forgives absence, and deals the candidates only outside another op.
-        tactic = self._pick(inputs, tuner)
+        tactic = self._pick(inputs)
         if tactic == FALLBACK or settings.strategy not in (Strategy.BROADCAST, Strategy.MERGE):
             return self.forward(inputs, tactic=tactic, bias=bias)
         with autotune(False, strict=settings.strict):
@@ -167,4 +168,5 @@ def _tuned_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
+HITS = Hits(OP_NAME)
 RUNNERS = Runners(RowParallelRunner)

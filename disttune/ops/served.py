@@ -1,0 +1,61 @@
+"""Repeated hits. An op's checks and lookup cost microseconds, so a plain call that it has seen before skips them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttune.integrations.compiler import is_tracing, is_transformed
+from disttune.spec import TunableRunner, TuningConfig
+from disttune.tuner import AutoTuner
+from disttune.tuner.lookup import Lookup
+from disttune.tuner.memo import call_signature, remember
+
+REAL = (Tensor, torch.nn.Parameter)
+
+
+def signature_of(*operands: Tensor | None) -> Hashable:
+    """Equal only for calls that pass the same checks and have the same key. None unless the call is plain inference."""
+    if is_transformed() or is_tracing() or torch._C._is_any_autocast_enabled():
+        return None
+    signature: Hashable = ()
+    with_grad = torch.is_grad_enabled()
+    for t in operands:
+        if t is None:
+            signature = (signature,)
+            continue
+        if type(t) not in REAL or t.layout is not torch.strided or t.is_nested or t.is_neg():
+            return None
+        if with_grad and t.requires_grad:
+            return None
+        signature = signature, t.shape, t.stride(), t.dtype, t.device
+    return signature
+
+
+class Hits:
+    def __init__(self, op: str) -> None:
+        self._op = op
+        self._known: dict[Hashable, tuple[Lookup, Any]] = {}
+
+    def find(self, signature: Hashable) -> tuple[Any, Any] | None:
+        """The runner and the tactic, counted as a hit."""
+        if (known := self._known.get(signature)) is None:
+            return None
+        (lookup, runner), tuner = known, AutoTuner.get()
+        if not tuner._still_holds(lookup):
+            return None
+        tuner._count(self._op, lookup)
+        return runner, lookup.tactic
+
+    def choose(
+        self, signature: Hashable, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
+    ) -> Any:
+        """The tactic that `choose_one` gives."""
+        tuner = AutoTuner.get()
+        _, tactic = tuner.choose_one(self._op, [runner], config, inputs, **kwargs)
+        if signature is not None and not tuner.is_tuning_mode:
+            lookup = config._lookups.get(call_signature(self._op, [runner], config, inputs, kwargs))
+            if lookup is not None and lookup.miss is None:
+                remember(self._known, signature, (lookup, runner))
+        return tactic
