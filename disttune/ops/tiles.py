@@ -62,6 +62,7 @@ TILES = (
         # From here on arithmetic counts too.
         (64, 32, 128, 4, 6), (64, 32, 256, 4, 4), (64, 64, 64, 4, 6), (64, 64, 128, 4, 4), (64, 64, 128, 4, 6),
         (64, 128, 64, 4, 4), (64, 128, 128, 4, 3), (64, 128, 128, 8, 4), (64, 256, 64, 4, 4), (64, 256, 64, 8, 5),
+        (64, 64, 256, 4, 3), (64, 128, 64, 4, 8),
         (128, 32, 128, 4, 5), (128, 64, 64, 4, 4), (128, 64, 128, 4, 4), (128, 64, 128, 8, 4), (128, 128, 32, 4, 4),
         (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 128, 64, 8, 5), (128, 128, 128, 8, 3), (128, 256, 64, 8, 3),
         (128, 256, 64, 8, 4), (256, 64, 64, 8, 4), (256, 128, 64, 8, 4),
@@ -69,6 +70,7 @@ TILES = (
 )
 # fmt: on
 _SPLITS = (2, 4, 8, 16)
+_CACHED_ELEMENTS = 1 << 24  # of a weight that a second band of rows still finds in L2
 MAX_BATCH = 65_535  # CUDA's limit on a grid's last dimension
 
 
@@ -132,6 +134,6 @@ def _suits(tile: Tile, m: int, n: int, k: int) -> bool:
     if tile.method == FMA:
         return m <= tile.m < 2 * m
     # A short tile reads the weight again for each band of rows, and a tall one computes padding.
-    shortest = 8 if m <= 8 else 16 if m <= 32 else 32 if m <= 128 else 64
+    shortest = 8 if m <= 8 else 16 if m <= 32 else 32 if m <= 128 and n * k <= _CACHED_ELEMENTS else 64
     tallest = 16 if m <= 16 else max(m, 64)
     return shortest <= tile.m <= tallest

@@ -57,7 +57,7 @@ class ForeignRunner(TunableRunner):
 
 
 class OwnRunner(TunableRunner):
-    """The runner of a ready-made op, which knows how it is best timed."""
+    """The runner of a ready-made op, which knows how it is best timed. Torch's call gives way only by a margin."""
 
     is_repeatable = False  # two launches give what one does, so a sample can be rehearsed
     waits_for_device = False  # then the host's work is part of its time, and a gate would hide that

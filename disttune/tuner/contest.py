@@ -10,6 +10,7 @@ from disttune.cache import Entry, Slot, merge_into
 from disttune.comm import DistributedError
 from disttune.comm.errors import list_by_state
 from disttune.spec import DistributedTuningStrategy
+from disttune.spec.runner import OwnRunner
 from disttune.spec.space import Bucket
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
@@ -131,7 +132,8 @@ class Contest:
     def _search(self, timed_by: dict[Candidate, Sequence[int]]) -> tuple[Heat, dict[Candidate, Failure], int]:
         """The heat that decides, with the failures and the number of candidates tried."""
         default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep)
+        is_own = isinstance(self._bench.call.runners[0], OwnRunner)
+        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, needs_margin=is_own)
         if self._deals:
             owners = self._bench.context.session.owners.setdefault((self._bench.call.op, self._team.ranks), {})
             search = DealtSearch(self._team, heat, timed_by, default, owners)

@@ -14,6 +14,9 @@ from disttune.tuner.call import Candidate
 from disttune.tuner.reports import Failure, Screening, Verdict, Warming
 from disttune.tuner.team import Team
 
+# Among other kernels in a graph, a launch can fare this much worse than it does alone.
+_MARGIN_US, _MARGIN_SHARE = 0.6, 0.03
+
 
 class Station(Protocol):
     """What a heat needs of each rank."""
@@ -47,8 +50,9 @@ class Heat:
         *,
         lockstep: bool = False,
         top_k: int = 1,
+        needs_margin: bool = False,
     ) -> None:
-        self.deadline, self.top_k = deadline, top_k
+        self.deadline, self.top_k, self._needs_margin = deadline, top_k, needs_margin
         self.failures: dict[Candidate, Failure] = {}
         self.complete = True
         self.graph = True
@@ -170,8 +174,14 @@ class Heat:
         if not ranking:
             return None
         default = None if self._default is None else self._entrants.get(self._default)
-        keeps_place = default is not None and default in ranking and not self._race.clearly_faster(ranking[0], default)
+        keeps_place = default is not None and default in ranking and not self._beats(ranking[0], default)
         return self._default if keeps_place else list(self._entrants)[ranking[0]]
+
+    def _beats(self, leader: int, default: int) -> bool:
+        if not self._race.clearly_faster(leader, default):
+            return False
+        leader_us, default_us = (self._race.measurement(index, None).median_us for index in (leader, default))
+        return not self._needs_margin or default_us - leader_us > max(_MARGIN_US, _MARGIN_SHARE * leader_us)
 
     def _passes(self, candidate: Candidate) -> bool:
         if candidate in self._verified:

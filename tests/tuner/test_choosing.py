@@ -17,6 +17,7 @@ from disttune import (
     delay_kernel,
     next_positive_power_of_2,
 )
+from disttune.spec.runner import OwnRunner
 from tests.tuner.scripted import (
     FAST,
     SLOW,
@@ -270,6 +271,17 @@ def test_the_fallback_competes_only_when_listed():
 def test_the_fallback_keeps_its_place_unless_clearly_beaten(rival_us, winner):
     assert tune(Scripted({"rival": rival_us, -1: 1000})) == winner
     assert stats().hits == 1
+
+
+@pytest.mark.parametrize(
+    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (6, 5.5, -1), (6, 5.25, "rival")]
+)
+def test_a_ready_made_ops_default_gives_way_only_by_a_margin(default_us, rival_us, winner):
+    class Own(Scripted, OwnRunner):
+        pass
+
+    assert tune(Own({"rival": rival_us, -1: default_us})) == winner
+    assert tune(Scripted({"rival": rival_us, -1: default_us})) == "rival"
 
 
 def test_a_tactic_that_raises_is_recorded_and_skipped(caplog):
