@@ -53,6 +53,8 @@ def parse(path: Path, data: bytes) -> Contents:
     try:
         document = decoder.decode(text)
     except ValueError as error:
+        if _is_foreign(data, text, error):
+            raise CacheError(f"{path}: not a disttune cache: it isn't a JSON document") from None
         if stated := _VERSION.search(text):
             _check_version(path, int(stated[1]))
         damage, (records, pin_records) = _describe(error, text), _salvage(text)
@@ -92,13 +94,24 @@ def _check_version(path: Path, version: Any) -> None:
         )
 
 
+def _has_our_marks(text: str) -> bool:
+    return f'"{KIND}"' in text or '"tuning_id"' in text
+
+
+def _is_foreign(data: bytes, text: str, error: ValueError) -> bool:
+    """Whether text that isn't JSON is nothing that a cut, an edit or a crash would make of a cache."""
+    is_zeroed = not any(data[:16])
+    is_one_object = text.lstrip().startswith("{") and getattr(error, "msg", "") != "Extra data"
+    return not (is_zeroed or is_one_object or _has_our_marks(text))
+
+
 def _describe(error: ValueError, text: str) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "the file is damaged: it holds a number too long to read"
     goes_on = error.msg.startswith(("Expecting", "Illegal")) and bool(set(text[error.pos :][:99]) & set("]}"))
     if error.pos > 0 and error.msg != "Extra data" and not goes_on and _ran_out(error, text.rstrip()):
         return f"the file is cut short at line {error.lineno}"
-    doubt = "" if KIND in text or '"tuning_id"' in text else ", and it may not be a disttune cache at all"
+    doubt = "" if _has_our_marks(text) else ", and it may not be a disttune cache at all"
     return f"the file is damaged: not valid JSON at line {error.lineno}, column {error.colno}{doubt}"
 
 

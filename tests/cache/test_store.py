@@ -202,8 +202,11 @@ def test_every_field_is_checked(path):
     assert read_cache(path) == []
 
 
-@pytest.mark.parametrize("text", ["{}", "[]", "null", '{"entries": [], "format_version": 1}'])
-def test_foreign_json_is_refused(path, text):
+NOT_JSON = "layers: 32\n", '{"step": 1}\n{"step": 2}\n', "PK\3\4\0\0", "cp disttune-cache.json /srv\n"
+
+
+@pytest.mark.parametrize("text", ["{}", "[]", "null", '{"entries": [], "format_version": 1}', *NOT_JSON])
+def test_a_foreign_file_is_refused(path, text):
     path.write_text(text)
     assert_refused_and_untouched(path, "not a disttune cache")
     with pytest.raises(CacheError, match="not a disttune cache"):

@@ -1,6 +1,5 @@
 """The doctor's checks, and the process that runs them, on machines made of stand-in modules and tools."""
 
-import os
 import signal
 import sys
 
@@ -12,6 +11,7 @@ from disttune.cli.doctor import checks
 from disttune.cli.doctor.probe import Probe
 from disttune.comm.launcher import Launch
 from tests.cli.commands import assert_gone
+from tests.commands.bad_files import BAD
 
 
 def put_on_path(monkeypatch, folder, name, text):
@@ -58,19 +58,9 @@ def test_gpus_that_torch_doesnt_see_are_counted(tmp_path, monkeypatch):
     assert checks.run_check("gpu", 0) == {"on_host": 2, "why": None}
 
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda path: None, "no such file"),
-        (lambda path: path.touch(), "the file is empty"),
-        (lambda path: path.write_text('{"kind": "disttune-cache", "format_version": 1, "entries": [{"o'), "cut short"),
-        (lambda path: path.write_text("{}"), "not a disttune cache"),
-        (lambda path: (path.touch(), os.truncate(path, 1 << 30)), "too large"),
-        (os.mkfifo, "not a regular file"),
-    ],
-)
-def test_a_bad_cache_gets_one_line_with_the_cause(tmp_path, monkeypatch, make, cause):
-    make(tmp_path / "c.json")
+@pytest.mark.parametrize("cause", BAD)
+def test_a_bad_cache_gets_one_line_with_the_cause(tmp_path, monkeypatch, cause):
+    BAD[cause](tmp_path / "c.json")
     monkeypatch.setenv("DISTTUNE_CACHE", str(tmp_path / "c.json"))
     (line,) = checks.run_check("cache", 0)["error"].splitlines()
     assert line.startswith(str(tmp_path / "c.json"))
