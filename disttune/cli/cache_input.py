@@ -19,13 +19,8 @@ def open_stored(path: AnyPath) -> Stored:
     return read_stored(path, strict=True)
 
 
-def open_cache(path: AnyPath) -> list[Entry]:
-    """Its entries with the picks that serving uses, so with the pinned tactic where there is one."""
-    stored = open_stored(path)
-    return [as_served(entry, stored) for entry in stored.entries]
-
-
 def as_served(entry: Entry, stored: Stored) -> Entry:
+    """With the pinned tactic as its pick, where there is one."""
     return entry.under(stored.pins.find(entry.key.op, entry.key.bucket, entry.environment.device))
 
 

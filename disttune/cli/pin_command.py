@@ -49,14 +49,14 @@ def main(arguments: list[str], prog: str) -> int:
 
 
 def _pin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list[str]]:
-    op = _op(stored, options)
+    op, names = _op(stored, options), rows.BucketNames(stored)
     of_op = [entry for entry in stored.entries if entry.key.op == op]
     device = _device(options, {entry.environment.device for entry in of_op})
     entries = [entry for entry in of_op if device in (None, entry.environment.device)]
     scopes: dict[Scope, tuple[int, ...]] = {(op, None, device): ()}
     if options.bucket is not None:
-        name = _bucket(options, {rows.bucket_text(entry) for entry in entries})
-        entries = _with_partners([entry for entry in entries if rows.bucket_text(entry) == name], of_op, device)
+        name = _bucket(options, names.with_short_forms(entries))
+        entries = _with_partners([entry for entry in entries if names.of(entry) == name], of_op, device)
         newest_last = sorted(entries, key=lambda entry: entry.tuned_at_us)
         scopes = {(op, e.key.bucket, device and e.environment.device): e.round_up_to for e in newest_last}
     elif len(_with_partners(entries, of_op, device)) > len(entries):
@@ -67,8 +67,8 @@ def _pin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list[s
     if not options.force and (objection := known.objection_to(choice)):
         raise UsageError(f"{objection} (--force pins it anyway)")
     pins = [Pin(*scope, *choice, rounding, _stamp(stored.pins.at(scope))) for scope, rounding in scopes.items()]
-    report = [f"Pinned {_where(pin)} to {rows.pin_text(pin)}." for pin in pins]
-    if len({rows.bucket_text(entry) for entry in entries}) > 1 and options.bucket is not None:
+    report = [f"Pinned {_where(pin, names)} to {rows.pin_text(pin)}." for pin in pins]
+    if len({names.of(entry) for entry in entries}) > 1 and options.bucket is not None:
         report.append(
             "These buckets were tuned together by the ranks of a collective op, which must all use one tactic."
         )
@@ -78,12 +78,13 @@ def _pin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list[s
         report.append(f"It also holds on {listing(lacking)}, where the file doesn't show this tactic: see --device.")
     narrower = [p for p in stored.pins.active() if p.op == op and p.scope not in scopes and _overrules(p, pins[0])]
     if narrower:
-        report.append(f"{counted(len(narrower), 'narrower pin')} still in force: {listing(map(_where, narrower))}.")
+        places = listing(_where(pin, names) for pin in narrower)
+        report.append(f"{counted(len(narrower), 'narrower pin')} still in force: {places}.")
     return pins, report
 
 
 def _unpin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list[str]]:
-    op = _op(stored, options)
+    op, names = _op(stored, options), rows.BucketNames(stored)
     all_pins = pins = [pin for pin in stored.pins.active() if pin.op == op]
     if not pins:
         return [], [f"{op} has no pin."]
@@ -92,19 +93,19 @@ def _unpin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list
         device = _device(options, {pin.device for pin in pins if pin.device}, "pin")
         pins = [pin for pin in pins if pin.device == device]
     if options.bucket is not None:
-        names = {rows.pinned_bucket_text(pin) for pin in pins}
-        name = _bucket(options, names | {rows.bucket_text(entry) for entry in of_op})
-        if name not in names:
-            raise UsageError(f"{op} has no pin for {name} alone. Its pins are for {listing(sorted(names))}")
-        pins = [pin for pin in pins if rows.pinned_bucket_text(pin) == name]
+        pinned = set(map(names.of, pins))
+        name = _bucket(options, names.with_short_forms([*pins, *of_op]))
+        if name not in pinned:
+            raise UsageError(f"{op} has no pin for {name} alone. Its pins are for {listing(sorted(pinned))}")
+        pins = [pin for pin in pins if names.of(pin) == name]
     named = [entry for pin in pins if pin.bucket for entry in of_op if entry.key.bucket == pin.bucket]
     partners = {entry.key.bucket for entry in _with_partners(named, of_op, None) if entry.group_size}
     on_one_device = options.device is not None
     pins += [p for p in all_pins if p.bucket in partners and p not in pins and (p.device or not on_one_device)]
     lifted = [pin._replace(active=False, pinned_at_us=_stamp(pin)) for pin in pins]
-    report = [f"Unpinned {_where(pin)}, from {rows.pin_text(pin)}." for pin in pins]
+    report = [f"Unpinned {_where(pin, names)}, from {rows.pin_text(pin)}." for pin in pins]
     if left := Pins(all_pins).replaced_by(lifted).active():
-        report.append(f"Still pinned: {listing(map(_where, left))}.")
+        report.append(f"Still pinned: {listing(_where(pin, names) for pin in left)}.")
     return lifted, report
 
 
@@ -129,14 +130,14 @@ def _device(options: argparse.Namespace, devices: set[str], noun: str = "entry")
     return str(matches[0])
 
 
-def _bucket(options: argparse.Namespace, names: set[str]) -> str:
-    """Spaces don't count, and the start of a name will do where it ends with a shape or a word."""
+def _bucket(options: argparse.Namespace, names: dict[str, str]) -> str:
+    """Spaces don't count, and the start of a name, or of its short form, will do if it ends with a shape or a word."""
 
     def words(name: str) -> list[str]:
         return one_line(name).replace(",", " ").split()
 
     typed = words(options.bucket)
-    starting = sorted(name for name in names if typed and words(name)[: len(typed)] == typed)
+    starting = sorted(n for n in names if typed and any(words(form)[: len(typed)] == typed for form in (n, names[n])))
     matches = [name for name in starting if name == options.bucket] or [n for n in starting if words(n) == typed]
     matches = matches or starting
     if len(matches) > 1:
@@ -182,8 +183,8 @@ def _overrules(pin: Pin, other: Pin) -> bool:
     return other.bucket is None
 
 
-def _where(pin: Pin) -> str:
-    return f"{pin.op} in {rows.pinned_bucket_text(pin)}{f' on {pin.device}' if pin.device else ''}"
+def _where(pin: Pin, names: rows.BucketNames) -> str:
+    return f"{pin.op} in {names.of(pin)}{f' on {pin.device}' if pin.device else ''}"
 
 
 def _stamp(earlier: Pin | None) -> int:

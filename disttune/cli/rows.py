@@ -1,9 +1,12 @@
 """An entry as the cells of a table. The text is raw: escape it for a terminal or a page."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from disttune.cache import Entry, Environment, Pin, describe_tactic
-from disttune.cache.text import bucket_name
+from disttune.cache import Entry, Environment, Pin, Stored, describe_tactic
+from disttune.cache.pins import PinnedBucket
+from disttune.cache.text import bucket_name, shapes_text
 
 DEFAULT, PINNED = " (default)", " (pinned)"
 _OWN_MINUS_ONE = {"dict": {"tactic": -1}}  # how a tunable function's -1 is stored, where it isn't the default
@@ -19,11 +22,34 @@ def environment_text(environment: Environment) -> str:
 
 
 def bucket_text(entry: Entry) -> str:
-    return bucket_name(*entry.key.bucket) or "-"
+    return _short_name(entry.key.bucket)
 
 
 def pinned_bucket_text(pin: Pin) -> str:
-    return "every bucket" if pin.bucket is None else bucket_name(*pin.bucket) or "-"
+    return _short_name(pin.bucket)
+
+
+def _short_name(bucket: PinnedBucket | None) -> str:
+    return "every bucket" if bucket is None else bucket_name(*bucket) or "-"
+
+
+class BucketNames:
+    """Names that tell an op's buckets apart. A short one omits repeats and Nones, so two buckets can share it."""
+
+    def __init__(self, stored: Stored) -> None:
+        buckets = {(e.key.op, e.key.bucket) for e in stored.entries} | {pin[:2] for pin in stored.pins.active()}
+        self._uses = Counter((op, _short_name(bucket)) for op, bucket in buckets)
+
+    def of(self, item: Entry | Pin) -> str:
+        op, bucket = item[:2] if isinstance(item, Pin) else (item.key.op, item.key.bucket)
+        short = _short_name(bucket)
+        if bucket is None or self._uses[op, short] < 2:
+            return short
+        shapes, inputs, options = bucket
+        return " ".join(filter(None, (shapes_text(shapes), inputs, options))) or short
+
+    def with_short_forms(self, items: Iterable[Entry | Pin]) -> dict[str, str]:
+        return {self.of(item): _short_name(item.bucket if isinstance(item, Pin) else item.key.bucket) for item in items}
 
 
 def tactic_label(entry: Entry, tactic: Any) -> str:

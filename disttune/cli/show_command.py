@@ -31,42 +31,44 @@ def main(arguments: list[str], prog: str) -> int:
 
 
 def _tables(entries: list[Entry], pins: list[Pin], stored: Stored) -> Iterator[str]:
+    buckets = rows.BucketNames(stored)
     by_environment: dict[Environment, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_environment[entry.environment].append(entry)
     for environment, measured in sorted(by_environment.items()):
         yield rows.environment_text(environment)
-        names = [(entry.key.op, rows.bucket_text(entry), entry.rank, entry.group_size) for entry in measured]
+        names = [(entry.key.op, buckets.of(entry), entry.rank, entry.group_size) for entry in measured]
         uses = Counter(names)
-        cells = (_cells(entry, stored, uses[name] > 1) for entry, name in zip(measured, names, strict=True))
+        cells = (_cells(e, name[1], stored, uses[name] > 1) for e, name in zip(measured, names, strict=True))
         yield from table(_COLUMNS, cells, right=("time", "gain"))
         yield ""
     if pins:
-        cells = ((pin.op, rows.pinned_bucket_text(pin), rows.pin_text(pin), pin.device or "") for pin in pins)
+        cells = ((pin.op, buckets.of(pin), rows.pin_text(pin), pin.device or "") for pin in pins)
         yield from table(("op", "bucket", "pinned to", "only on"), cells)
         yield ""
     total = f"{counted(len(entries), 'entry', 'entries')} for {counted(len({e.key.op for e in entries}), 'op')}"
     yield f"{total}, and {counted(len(pins), 'pin')}." if pins else f"{total}."
 
 
-def _cells(entry: Entry, stored: Stored, has_lookalike: bool) -> tuple[str, ...]:
+def _cells(entry: Entry, bucket: str, stored: Stored, has_lookalike: bool) -> tuple[str, ...]:
     served = as_served(entry, stored)
     notes = rows.notes(served)
     if served.pin is not None:
         notes.append(f"measured: {rows.pick_text(entry)}")
     if has_lookalike:
-        notes.append(f"for {' and '.join(entry.key.runners)}{entry.key.inputs and f' on ({entry.key.inputs})'}")
+        notes.append(f"for {' and '.join(entry.key.runners)}")
     time = rows.duration_text(rows.figure(served, "time_us"))
-    return entry.key.op, rows.bucket_text(entry), rows.pick_text(served), time, rows.gain_text(served), ", ".join(notes)
+    return entry.key.op, bucket, rows.pick_text(served), time, rows.gain_text(served), ", ".join(notes)
 
 
 def _json(entries: list[Entry], pins: list[Pin], stored: Stored) -> Iterator[str]:
     """A record a line: what the table shows, and then the fields of the file."""
+    buckets = rows.BucketNames(stored)
 
     def entry_record(entry: Entry) -> list[str]:
         served = as_served(entry, stored)
         shown = {
-            "bucket": rows.bucket_text(entry),
+            "bucket": buckets.of(entry),
             "pick": rows.pick_text(served._replace(pin=None)),
             "pinned": served.pin is not None,
             "time_us": rows.figure(served, "time_us"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from disttune.cache import Environment, encode_tactic, save_entries
 from disttune.cli import main
+from disttune.cli.cache_input import as_served, open_stored
 from tests.cache.samples import make_entry
 
 A100 = Environment("cuda: NVIDIA A100", "torch 2.11.0, cuda 13.0")
@@ -54,6 +55,11 @@ def collective(name, sizes, **changes):
     return [
         timed(size, name, others=("ring",), group_size=2, tuning_id=name, parts=len(sizes), **changes) for size in sizes
     ]
+
+
+def served(path):
+    stored = open_stored(path)
+    return [as_served(entry, stored) for entry in stored.entries]
 
 
 def saved(path, *entries):

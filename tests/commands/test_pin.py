@@ -1,12 +1,12 @@
+import json
 import math
 
 import pytest
 
 from disttune.cache import CacheWriter, decode_tactic, describe_tactic, encode_tactic, read_stored
-from disttune.cli.cache_input import open_cache
 from disttune.cli.rows import pick_text
 from tests.cache.samples import Config, Feature, Layout, Tile
-from tests.commands.caches import A100, collective, refusal, saved, succeed, timed
+from tests.commands.caches import A100, collective, refusal, saved, served, succeed, timed
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def path(tmp_path):
 
 
 def picks(path):
-    return [pick_text(entry) for entry in open_cache(path)]
+    return [pick_text(entry) for entry in served(path)]
 
 
 def pinned(path):
@@ -96,11 +96,23 @@ def test_the_narrowest_pin_holds_and_unpinning_brings_back_what_was_under_it(pat
     assert "1 narrower pin still in force" in succeed("pin", path, "linear", "default").out
     succeed("pin", path, "linear", "fast", "--bucket", "16x4096")
     assert picks(path) == ["'slow' (pinned)", "default (pinned)", "'fast' (pinned)"]
-    assert [entry.evidence["time_us"] for entry in open_cache(path)] == [20.0, 20.0, 10.0]
+    assert [entry.evidence["time_us"] for entry in served(path)] == [20.0, 20.0, 10.0]
     succeed("pin", path, "linear", "--unpin", "--bucket", "1x4096")
     assert picks(path) == ["default (pinned)", "default (pinned)", "'fast' (pinned)"]
     succeed("pin", path, "linear", "--unpin")
     assert picks(path) == ["'fast'"] * 3
+
+
+def test_buckets_that_differ_only_in_a_repeated_flag_are_pinned_apart(path):
+    flags = "float16, float16, True, False, False", "float16, float16, True, True, False"
+    saved(path, *(timed()._replace(key=timed().key._replace(inputs=inputs)) for inputs in flags))
+    short = "16x4096, 4096x4096 float16, True, False"
+    assert "fits several" in refusal("pin", path, "linear", "slow", "--bucket", short)
+    for index, shown in enumerate(json.loads(succeed("show", path, "--json").out)["entries"]):
+        assert flags[index] in succeed("pin", path, "linear", "slow", "--bucket", shown["bucket"]).out
+        assert [entry.key.inputs for entry in served(path) if entry.pin] == [flags[index]]
+        assert succeed("show", path).out.count(shown["bucket"]) == 2
+        succeed("pin", path, "linear", "--unpin", "--bucket", shown["bucket"])
 
 
 def test_it_says_when_a_pin_also_covers_a_device_that_may_lack_the_tactic(path):

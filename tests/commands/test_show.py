@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from disttune.cli.cache_input import open_cache
 from tests.cache.samples import ROOT, make_entry
-from tests.commands.caches import A100, disttune, refusal, saved, succeed, timed
+from tests.commands.caches import A100, disttune, refusal, saved, served, succeed, timed
 
 
 def test_the_table_has_a_part_for_each_device(tmp_path):
@@ -62,7 +61,7 @@ def test_names_stay_text_and_evidence_can_hold_anything(tmp_path, junk):
         assert all(line.isprintable() and not line.startswith("b") for line in (out + err).split("\n"))
     assert r"a\nb\x1b[2J\x9b\u202e\u2028\ud800" in outcomes[2].out
     shown = json.loads(succeed("show", odd, "--json").out, parse_constant=pytest.fail)
-    assert [entry["op"] for entry in shown["entries"]] == [entry.key.op for entry in open_cache(odd)] == [ODD] * 2
+    assert [entry["op"] for entry in shown["entries"]] == [entry.key.op for entry in served(odd)] == [ODD] * 2
 
 
 def test_the_commands_need_no_torch_and_are_quiet_on_a_closed_pipe(tmp_path):
