@@ -9,7 +9,7 @@ from disttune.cache.text import one_line
 from disttune.cli.job import cause_of, join_job
 from disttune.cli.misses import account_of, list_misses
 from disttune.cli.options import RunOptions
-from disttune.cli.script import flush_streams, run_script
+from disttune.cli.script import await_threads, flush_streams, run_script
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
 from disttune.tuner import AutoTuner
@@ -25,6 +25,7 @@ def run(options: RunOptions) -> int:
     if not comm.broadcast(_exists(options.cache)):  # only rank 0's host needs it
         return _refuse_together(comm, f"{options.cache}: no such cache file. Make one with disttune tune")
     tuner, cause = AutoTuner.get(), None
+    tuner.clear_cache()  # what DISTTUNE_CACHE has loaded would hide this file's misses
     # A server may never reach the list, so rank 0 also says each op's first miss at once.
     tuner._state.misses = log = MissLog(warns=comm.rank == 0)
     try:
@@ -35,6 +36,7 @@ def run(options: RunOptions) -> int:
             except CacheError as error:  # on every rank
                 return _refuse_together(comm, str(error))
             run_script(options.script, options.script_arguments)
+            await_threads()
     except BaseException as error:
         cause = cause_of(error, comm, options.script)
         say(cause.text)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import traceback
 import types
 from typing import NoReturn
@@ -28,6 +29,11 @@ def run_script(path: str, arguments: list[str]) -> None:
         _end_forked_child(error)
     if error is not None:
         raise error
+
+
+def await_threads() -> None:
+    """As Python does when a script ends. Joining them wouldn't do: a thread pool's wait for this call to stop them."""
+    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def script_traceback(error: BaseException) -> str:

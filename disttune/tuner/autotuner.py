@@ -272,7 +272,8 @@ class AutoTuner:
         topic = "pin" if lookup.refuses_pin else "miss", op
         if topic not in self._explained and len(self._explained) < Notices.LIMIT and (log is None or log.warns):
             self._explained.add(topic)
-            message = "%r uses its %s at %s (%s). Further misses are only counted, in AutoTuner.stats"
+            further = "only counted, in AutoTuner.stats" if log is None else "listed at the end"
+            message = f"%r uses its %s at %s (%s). Further misses are {further}"
             uses = "measured pick" if lookup.has_pick else "fallback"
             state.notices.warn(topic, message, op, uses, lookup.shapes, self._reasons.explain(miss, lookup.places))
 

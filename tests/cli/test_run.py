@@ -5,16 +5,53 @@ from pathlib import Path
 
 from disttune import autotune
 from tests.cli.commands import CACHE, messages, write_script
+from tests.cli.forked import run_each
+from tests.commands.bad_files import BAD, state_of
+from tests.commands.caches import saved, timed
 from tests.launch import jobs
 from tests.tuner.conftest import fresh_tuner, scripted  # noqa: F401
 from tests.tuner.scripted import Scripted, pick
 
 RUN = [Path(sys.executable).with_name("disttune"), "run"]
 
+REPAIRED_BY_TUNE = "no such file", "is empty", "cut short", "may not be a disttune cache", "pin 1 is unreadable"
+LATE_CALL = """
+import concurrent.futures, threading, disttune, torch
+op = disttune.tunable(tactics=["only"])(lambda x, *, tactic: x)
+pool = concurrent.futures.ThreadPoolExecutor()
+pool.submit(print).result()  # its idle thread must not be waited for
+threading.Thread(target=lambda: (threading.main_thread().join(), op(torch.ones(1)))).start()
+"""
 
-def test_a_missing_cache_is_named_before_the_script_starts(tmp_path):
-    output = jobs.run([*RUN, write_script(tmp_path, "print('started')")], tmp_path, status=1)
-    assert output == f"disttune: {CACHE}: no such cache file. Make one with disttune tune\n"
+
+def test_bad_files_are_refused_and_nothing_hides_a_miss(tmp_path):
+    """One test, because its process takes seconds to start."""
+    folder, scripts = tmp_path / "bad", {"start.py": "print('started')", "late.py": LATE_CALL}
+    scripts["early.py"] = LATE_CALL.partition("pool =")[0] + "op(torch.ones(1))"
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(text)
+    folder.mkdir()
+    refusals = []
+    for index, (cause, make) in enumerate(BAD.items()):
+        make(path := folder / f"{index}\n.json")
+        refusals += [(verb, path, cause) for verb in ("run", "tune") if verb == "run" or cause not in REPAIRED_BY_TUNE]
+    before, other = state_of(folder), saved(tmp_path / "other.json", timed())
+    commands = [([verb, "--no-triton", "--cache", path, "start.py"], {}) for verb, path, _ in refusals]
+    commands += [
+        (["tune", "--no-triton", "early.py"], {}),
+        (["run", "--no-triton", "--strict", "early.py"], {}),
+        (["run", "--no-triton", "--strict", "--cache", other, "early.py"], {"DISTTUNE_CACHE": CACHE}),
+        (["run", "--no-triton", "--strict", "--cache", other, "late.py"], {}),
+    ]
+    *refused, tuned, covered, with_variable, in_thread = run_each(tmp_path, commands)
+
+    for (_, path, cause), (status, output) in zip(refusals, refused, strict=True):
+        assert (status, output.count("\n")) == (1, 1), output
+        assert cause.removesuffix(" file") in output and path.name.replace("\n", r"\n") in output
+    assert state_of(folder) == before
+    assert (tuned[0], covered) == (0, [0, ""])
+    for status, output in with_variable, in_thread:
+        assert status == 1 and "had 1 miss" in output
 
 
 def test_all_ranks_get_the_picks_and_a_strict_miss_on_one_ends_the_job(tmp_path, scripted):  # noqa: F811
