@@ -43,7 +43,7 @@ def run_local_ranks(options: TuneOptions) -> int:
                     [*command, *options.script_arguments],
                     env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                     stdin=subprocess.DEVNULL if rank else None,
-                    preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+                    preexec_fn=die_with_parent if sys.platform == "linux" else None,
                 )
             )
         return _supervise(ranks, signals)
@@ -76,5 +76,5 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], signals: list[int]) -> int:
     return status
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -40,7 +40,7 @@ def connect(
         comm = Communicator(None, mapping(0, 1), timeout_s, grace_s)
     else:
         groups = mapping(launch.rank, launch.world_size)
-        comm = meet_at_store(*_find_store(launch, timeout_s), groups, timeout_s, grace_s)
+        comm = meet_at_store(*find_store(launch, timeout_s), groups, timeout_s, grace_s)
     # A program that has chosen another device knows better.
     if torch.cuda.is_available() and not (torch.cuda.is_initialized() and torch.cuda.current_device() != 0):
         local_rank = launch.local_rank if launch.world_size > 1 else None
@@ -71,7 +71,7 @@ def _offer_store(comm: Communicator) -> tuple[str, int]:
     return store_address(detect_launch()) or (os.environ.get("MASTER_ADDR") or host, free_port())
 
 
-def _find_store(launch: Launch, timeout_s: float) -> tuple[str, int]:
+def find_store(launch: Launch, timeout_s: float) -> tuple[str, int]:
     if address := store_address(launch):
         return address
     if not launch.is_mpi:

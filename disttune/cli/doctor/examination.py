@@ -16,7 +16,7 @@ from disttune.cli.doctor.report import render
 from disttune.cli.doctor.speaker import Speaker
 from disttune.cli.doctor.understudy import Understudy, write_out
 from disttune.comm import Communicator, DistributedError, Mapping, MPIDist
-from disttune.comm.bootstrap import _find_store
+from disttune.comm.bootstrap import find_store
 from disttune.comm.launcher import Launch
 from disttune.comm.mpi_library import start_library, stop_library
 from disttune.comm.torch_dist import meet_at_store
@@ -138,7 +138,7 @@ class RankExamination:
             return Communicator()
         if not self._found.of("torch"):
             return None
-        host, port = _find_store(self._launch, self._timeout_s)
+        host, port = find_store(self._launch, self._timeout_s)
         self._begin("importing torch", self._check_limit_s, is_own_step=True)
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # or each failed connection prints a C++ stack
         import torch.distributed  # noqa: F401

@@ -14,7 +14,7 @@ from typing import Self
 
 from disttune.cli.doctor.checks import run_check
 from disttune.cli.doctor.findings import Result
-from disttune.cli.spawn import _die_with_parent
+from disttune.cli.spawn import die_with_parent
 from disttune.comm.launcher import Launch
 from disttune.log import describe_error
 
@@ -104,7 +104,7 @@ class Probe:
 
 def serve() -> None:
     if sys.platform == "linux":
-        _die_with_parent()
+        die_with_parent()
     # Libraries print, and the programs that they start may read.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
