@@ -33,7 +33,7 @@ def plain_row_parallel(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def slowest_us(op: Callable[..., Tensor], *arguments: Tensor) -> float:
-    calls = 4 if len(arguments[0]) <= 16 else 1
+    calls = (4 if len(arguments[0]) <= 16 else 1) * (1 if ON_GPU else 6)  # on few cores, ranks wait for the scheduler
     dist.barrier()
     start = time.perf_counter()
     for _ in range(calls):

@@ -21,7 +21,8 @@ FP8 = torch.float8_e4m3fn
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 MODEL, TOKENS = (LLAMA_8B, [2**power for power in range(13)]) if ON_GPU else (QUARTER_WIDTH, [1, 4, 16, 64, 256, 1024])
-WEIGHT_BYTES, ROUNDS = 160e6, 15
+WEIGHT_BYTES, ROUNDS = 160e6, 15 if ON_GPU else 31
+TURNS = itertools.count()  # shared, or a call would find in cache the weight that its rival has just read
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -46,12 +47,12 @@ def plain_and_tuned(op: str) -> tuple[Product, Product]:
 
 
 def on_host(product: Product, x: Tensor, weights: Sequence[Tensor]) -> Sampler:
-    turns, calls = itertools.cycle(weights), max(1, 32 // x.shape[-2])
+    calls = max(1, 32 // x.shape[-2])
 
     def sample() -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            product(x, next(turns))
+            product(x, weights[next(TURNS) % len(weights)])
         return (time.perf_counter() - start) * 1e6 / calls
 
     return sample
