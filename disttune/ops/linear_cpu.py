@@ -1,5 +1,6 @@
 """The CPU tactics of `linear`. Each reaches another routine or library, or gives the same one another shape."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ ONEDNN = "onednn"
 ONEDNN_TRANSPOSED = "onednn_transposed"
 
 _MAX_MATVEC_ROWS = 4  # It reads the whole weight again for each row.
+_MAX_BATCHED_ROWS = 64  # Beyond this, the plain product fills the threads too.
 _MAX_BLOCKS = 64  # Each block costs a call from Python.
 
 
@@ -22,20 +24,33 @@ class Blocked:
     size: int
 
 
+@dataclass(frozen=True)
+class Batched:
+    """The weight as a batch of up to `parts` equal matrices. A BLAS threads that, if not a single row."""
+
+    parts: int
+
+
+Tactic = str | Blocked | Batched
+
+_BATCHED = (Batched(8), Batched(64))
 _BLOCKED = (*(Blocked("columns", size) for size in (128, 512, 2048)), *(Blocked("rows", size) for size in (64, 512)))
 
 
-def tactics(m: int, n: int, dtype: torch.dtype) -> list[str | Blocked]:
+def tactics(m: int, n: int, dtype: torch.dtype) -> list[Tactic]:
     """The tactics worth timing for a result of `m` rows and `n` columns."""
     extent = {"rows": m, "columns": n}
     blocked = [tactic for tactic in _BLOCKED if tactic.size < extent[tactic.over] <= tactic.size * _MAX_BLOCKS]
     matvec = [MATVEC] if m <= _MAX_MATVEC_ROWS else []
     # Torch sends 16-bit products to oneDNN by itself, where the CPU suits, but float32 ones to its BLAS.
     onednn = [ONEDNN, ONEDNN_TRANSPOSED] if dtype == torch.float32 and torch.backends.mkldnn.is_available() else []
-    return [TRANSPOSED, *matvec, *onednn, *blocked]
+    batched = [tactic for tactic in _BATCHED if m <= _MAX_BATCHED_ROWS and n % tactic.parts == 0]
+    return [TRANSPOSED, *matvec, *onednn, *blocked, *batched]
 
 
-def run(tactic: str | Blocked, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def run(tactic: Tactic, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(tactic, Batched):
+        return _batched(tactic, x, weight, bias)
     if isinstance(tactic, Blocked):
         return _blocked(tactic, x, weight, bias)
     if tactic == TRANSPOSED:
@@ -64,6 +79,14 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # It reads an operand's memory as if there were no gaps in it.
     x, weight, bias = x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _batched(tactic: Batched, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    m, (n, k) = x.shape[0], weight.shape
+    parts = math.gcd(n, tactic.parts)
+    operands = x.expand(parts, m, k), weight.view(parts, n // parts, k).mT
+    y = torch.bmm(*operands) if bias is None else torch.baddbmm(bias.view(parts, 1, -1), *operands)
+    return y.view(1, n) if m == 1 else y.transpose(0, 1).contiguous().view(m, n)
 
 
 def _blocked(tactic: Blocked, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -18,7 +18,7 @@ from disttune.spec.runner import OwnRunner
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 
-Tactic = int | str | linear_cpu.Blocked | tiles.Tile
+Tactic = int | linear_cpu.Tactic | tiles.Tile
 
 
 class LinearRunner(OwnRunner):

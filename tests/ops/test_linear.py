@@ -7,12 +7,12 @@ from torch.autograd import forward_ad
 
 import disttune
 from disttune.ops import linear
-from disttune.ops.linear_cpu import Blocked
+from disttune.ops.linear_cpu import Batched, Blocked
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import CONFIG, MAX_ROWS, RUNNER, bucket_of, buckets_up_to
 from tests.ops.reference import assert_is_linear, operands, strided
 
-TACTICS = [-1, "transposed", "matvec", Blocked("columns", 4), Blocked("rows", 2)]
+TACTICS = [-1, "transposed", "matvec", Blocked("columns", 4), Blocked("rows", 2), Batched(8)]
 ONEDNN = ["onednn", "onednn_transposed"] if torch.backends.mkldnn.is_available() else []
 every_tactic = pytest.mark.parametrize("tactic", TACTICS, ids=str)
 every_float32_tactic = pytest.mark.parametrize("tactic", TACTICS + ONEDNN, ids=str)
@@ -20,7 +20,7 @@ every_float32_tactic = pytest.mark.parametrize("tactic", TACTICS + ONEDNN, ids=s
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("bucket", "n"), [(1, 2100), (4, 130), (1024, 9)])
+@pytest.mark.parametrize(("bucket", "n"), [(1, 2112), (4, 136), (1024, 9)])
 def test_a_listed_tactic_is_right_within_and_above_its_bucket(bucket, n, bias, dtype):
     tactics = RUNNER.get_valid_tactics(operands(bucket, n, 33, dtype, bias=bias), None)
     assert tactics[0] == -1
