@@ -33,12 +33,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling():
         return call_in_graph(_REFERENCE, (x, weight, bias), {})
+    # Torch's own call is right in every mode, so where it is the pick, only the key needs checking.
+    if (key := _key_of(x, weight, bias)) is not None and _HITS.find(key):
+        return F.linear(x, weight, bias)
     signature = signature_of(x, weight, bias)
     if signature is None or _is_left_to_tf32(weight) or (hit := _HITS.find(signature)) is None:
         return _look_up_and_run(x, weight, bias, signature)
     if (tactic := hit[1]) == FALLBACK:
+        _HITS.alias(key, signature)
         return F.linear(x, weight, bias)
     return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
+
+
+def _key_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
+    if type(x) is not Tensor or type(weight) not in REAL:
+        return None
+    try:
+        return x.shape, x.stride(), x.dtype, weight.shape, weight.stride(), weight.dtype, weight.device, bias is None
+    except RuntimeError:  # it has no strides
+        return None
 
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable) -> Tensor:

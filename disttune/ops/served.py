@@ -48,6 +48,11 @@ class Hits:
         tuner._count(self._op, lookup)
         return runner, lookup.tactic
 
+    def alias(self, other: Hashable, signature: Hashable) -> None:
+        """Let `other` find what `signature` does."""
+        if other is not None and (known := self._known.get(signature)) is not None:
+            remember(self._known, other, known)
+
     def choose(
         self, signature: Hashable, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
     ) -> Any:

@@ -15,7 +15,7 @@ from disttune.spec.space import Bucket
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
 from disttune.tuner.evidence import evidence_of
-from disttune.tuner.heat import Heat
+from disttune.tuner.heat import NO_MARGIN, Heat, Margin
 from disttune.tuner.parallel import DealtSearch
 from disttune.tuner.reports import Failure, Opening, Outcome
 from disttune.tuner.state import no_progress
@@ -23,6 +23,9 @@ from disttune.tuner.team import Team
 from disttune.tuner.workbench import Workbench
 
 _OUT_OF_TIME = "the budget ran out"
+
+# What a sample leaves out of a ready-made op: its neighbours in a CUDA graph, or the host's checks before a pick.
+_OWN_MARGINS = {"cuda": Margin(0.6, 0.03), "cpu": Margin(20.0, 0.03)}
 
 
 class Contest:
@@ -132,8 +135,9 @@ class Contest:
     def _search(self, timed_by: dict[Candidate, Sequence[int]]) -> tuple[Heat, dict[Candidate, Failure], int]:
         """The heat that decides, with the failures and the number of candidates tried."""
         default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        is_own = isinstance(self._bench.call.runners[0], OwnRunner)
-        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, needs_margin=is_own)
+        call = self._bench.call
+        margin = _OWN_MARGINS.get(call.device.type, NO_MARGIN) if isinstance(call.runners[0], OwnRunner) else NO_MARGIN
+        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, margin=margin)
         if self._deals:
             owners = self._bench.context.session.owners.setdefault((self._bench.call.op, self._team.ranks), {})
             search = DealtSearch(self._team, heat, timed_by, default, owners)

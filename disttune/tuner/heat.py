@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from disttune.comm import DistributedError, name_ranks
 from disttune.search import Measurement, Race
@@ -14,8 +14,15 @@ from disttune.tuner.call import Candidate
 from disttune.tuner.reports import Failure, Screening, Verdict, Warming
 from disttune.tuner.team import Team
 
-# Among other kernels in a graph, a launch can fare this much worse than it does alone.
-_MARGIN_US, _MARGIN_SHARE = 0.6, 0.03
+
+class Margin(NamedTuple):
+    """By how much the default must be beaten."""
+
+    us: float
+    share: float
+
+
+NO_MARGIN = Margin(0.0, 0.0)
 
 
 class Station(Protocol):
@@ -50,9 +57,9 @@ class Heat:
         *,
         lockstep: bool = False,
         top_k: int = 1,
-        needs_margin: bool = False,
+        margin: Margin = NO_MARGIN,
     ) -> None:
-        self.deadline, self.top_k, self._needs_margin = deadline, top_k, needs_margin
+        self.deadline, self.top_k, self._margin = deadline, top_k, margin
         self.failures: dict[Candidate, Failure] = {}
         self.complete = True
         self.graph = True
@@ -181,7 +188,7 @@ class Heat:
         if not self._race.clearly_faster(leader, default):
             return False
         leader_us, default_us = (self._race.measurement(index, None).median_us for index in (leader, default))
-        return not self._needs_margin or default_us - leader_us > max(_MARGIN_US, _MARGIN_SHARE * leader_us)
+        return default_us - leader_us > max(self._margin.us, self._margin.share * leader_us)
 
     def _passes(self, candidate: Candidate) -> bool:
         if candidate in self._verified:

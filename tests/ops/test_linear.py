@@ -197,6 +197,25 @@ def test_the_context_chooses_the_strategy():
     assert CONFIG.distributed_tuning_strategy is None
 
 
+def test_a_repeated_default_is_counted_and_gives_way_to_a_new_pick(tuner, monkeypatch):
+    x, weight, _ = operands(4, 8, 8)
+
+    def tune(only):
+        with monkeypatch.context() as patch, disttune.autotune(retune=True):
+            patch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: [only])
+            patch.setattr(type(RUNNER), "forward", lambda self, inputs, tactic=-1: F.linear(*inputs))
+            linear(x, weight)
+        tuner.reset_statistics()
+
+    tune(-1)
+    assert all(torch.equal(linear(x, weight), F.linear(x, weight)) for _ in range(4))
+    linear(x.t().contiguous().t(), weight)
+    assert (tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses) == (4, 1)
+    tune("no such tactic")
+    with pytest.raises(ValueError, match="no such tactic"):
+        linear(x, weight)
+
+
 def test_a_repeated_hit_follows_the_mode_and_the_cache(tuner, monkeypatch):
     monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: ["onednn"])
     x, weight, bias = operands(4, 8, 8)

@@ -274,7 +274,7 @@ def test_the_fallback_keeps_its_place_unless_clearly_beaten(rival_us, winner):
 
 
 @pytest.mark.parametrize(
-    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (6, 5.5, -1), (6, 5.25, "rival")]
+    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (200, 185, -1), (200, 170, "rival")]
 )
 def test_a_ready_made_ops_default_gives_way_only_by_a_margin(default_us, rival_us, winner):
     class Own(Scripted, OwnRunner):
