@@ -17,16 +17,15 @@ export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
 # The tests come in three sets. These start many ranks, which fill the cores, so they run alone.
-COMMANDS := tests/cli tests/launch tests/test_install.py
+COMMANDS := tests/cli tests/launch
 # These keep one core busy and no real clock decides them, so they run beside the rest, which mostly wait.
-UNTIMED := tests/comm/test_schedules.py tests/integrations/tunable tests/search tests/spec
+UNTIMED := tests/comm/test_schedules.py tests/integrations/tunable tests/search tests/spec tests/test_install.py
 
 .PHONY: test lint test-commands test-untimed test-rest test-triton test-mpi demo venv clean
 
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q disttune  # for hundreds of ranks, even where Python is told not to cache
-	$(MAKE) --no-print-directory --jobs=2 --output-sync=target lint test-triton
-	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-rest test-untimed
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-rest lint test-triton test-untimed
 	$(MAKE) --no-print-directory --jobs=1 test-commands test-mpi
 
 lint: $(INSTALLED)
