@@ -1,29 +1,15 @@
 """Ranks on one GPU. NCCL itself refuses two of them, so only gloo carries a collective op between two."""
 
-import json
-import os
-import sys
+import functools
 
 import pytest
 
 from disttune.cache import read_cache
-from tests.launch.jobs import ROOT, free_port, run_together
+from tests.ranks.one_gpu import run_on_one_gpu
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
-
-
-def run_ranks(scenario, size, folder):
-    script = [sys.executable, "-m", "tests.ranks.gpu_job", scenario, str(folder), DEVICE]
-    run_together(
-        [["env", f"RANK={rank}", f"LOCAL_RANK={rank}", *script] for rank in range(size)],
-        ROOT,
-        WORLD_SIZE=size,
-        MASTER_PORT=free_port(),
-        NCCL_SOCKET_IFNAME="lo",
-        CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
-    )
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+run_ranks = functools.partial(run_on_one_gpu, "tests.ranks.gpu_job")
 
 
 def check_pick(result, ranks):
