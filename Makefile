@@ -8,6 +8,8 @@ INSTALLED := .venv/.installed
 REPORTS := build/mpi-reports
 OLDEST_TRITON := .venv/triton-3.6.0
 
+# Modules are compiled once, on first use, which is quicker than having pip compile them all.
+unexport PYTHONDONTWRITEBYTECODE
 # MPI starts its helpers by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Ranks would otherwise listen on the outer interface.
@@ -16,17 +18,19 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-# The tests come in three sets. These start many ranks, which fill the cores, so they run alone.
-COMMANDS := tests/cli tests/launch
-# These keep one core busy and no real clock decides them, so they run beside the rest, which mostly wait.
+# The tests run two sets at a time. These keep one core busy and no real clock decides them, so they run beside the
+# rest, which mostly wait.
 UNTIMED := tests/comm/test_schedules.py tests/integrations/tunable tests/search tests/spec tests/test_install.py
+# These start jobs, which fill the cores, so they come afterwards: the examples beside the other commands.
+COMMANDS := tests/cli tests/launch
+EXAMPLES := tests/cli/test_launchers.py tests/cli/test_engine.py
 
-.PHONY: test lint test-commands test-untimed test-rest test-triton test-mpi demo venv clean
+.PHONY: test lint test-commands test-examples test-untimed test-rest test-triton test-mpi demo venv clean
 
-test: $(INSTALLED)
-	$(BIN)/python -m compileall -q disttune  # for hundreds of ranks, even where Python is told not to cache
+test: $(INSTALLED) $(OLDEST_TRITON)
 	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-rest lint test-triton test-untimed
-	$(MAKE) --no-print-directory --jobs=1 test-commands test-mpi
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-commands test-examples
+	$(MAKE) --no-print-directory test-mpi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -35,7 +39,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test-commands: $(INSTALLED)
-	$(BIN)/python -m pytest $(COMMANDS)
+	$(BIN)/python -m pytest $(COMMANDS) $(addprefix --ignore=,$(EXAMPLES))
+
+test-examples: $(INSTALLED)
+	$(BIN)/python -m pytest -p no:cacheprovider $(EXAMPLES)
 
 test-untimed: $(INSTALLED)
 	nice $(BIN)/python -m pytest -p no:cacheprovider $(UNTIMED)
@@ -67,7 +74,7 @@ venv: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/pip || "$(PYTHON)" -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 # Its interpreter converts arrays to scalars in a way that NumPy 2.4 refuses.
