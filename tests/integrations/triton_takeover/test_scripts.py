@@ -23,7 +23,9 @@ def config(size):
     def hook(arguments):
         launched.add(size)
         if size != 64:
-            time.sleep(0.03) if DEVICE == "cpu" else torch.cuda._sleep(2_000_000)
+            # The reference, 16, is second best. Were it no finalist, one rank might come to launch all eight.
+            delay = 1 if size == 16 else 4
+            time.sleep(0.01 * delay) if DEVICE == "cpu" else torch.cuda._sleep(1_000_000 * delay)
     return triton.Config({"BLOCK": size}, pre_hook=hook)
 
 def first_wins(call, quantiles):
@@ -48,17 +50,18 @@ def doubled(X, n, BLOCK: tl.constexpr):
     tl.store(X + at, 2 * tl.load(X + at, mask=at < n), mask=at < n)
 
 x = torch.ones(16, device=DEVICE)
-for kernel in (raised, doubled):
-    kernel[(1,)](x, 16)
+raised[(1,)](x, 16)
+of_raised = len(launched)
+doubled[(1,)](x, 16)
 picks = [kernel.best_config.kwargs["BLOCK"] for kernel in (raised, doubled)]
 with open(f"rank{os.environ['RANK']}.report", "w") as file:
-    json.dump([x[0].item(), picks, sorted(launched)], file)
+    json.dump([x[0].item(), picks, sorted(launched), of_raised], file)
 """
 MAIN = "import sys; from disttune.cli import main; sys.exit(main())"
 
 
 def disttune(folder, *arguments, script=SCRIPT, status=0):
-    """The output, and each rank's result, picks and launched blocks."""
+    """The output, and each rank's result, picks, launched blocks, and how many the first kernel launched."""
     (folder / "job.py").write_text(script)
     devices = {"CUDA_VISIBLE_DEVICES": "0"} if DEVICE == "cuda" else {}
     output = jobs.run([sys.executable, "-c", MAIN, *arguments, "job.py"], folder, status=status, **devices)
@@ -69,11 +72,11 @@ def test_a_script_is_tuned_by_two_ranks_and_an_edit_retunes_only_the_edited_kern
     output, (first, second) = disttune(tmp_path, "tune", "-n", "2")
     assert first[:2] == second[:2] == [4, [64, 64]] and "Tuned 2 buckets on 2 ranks" in output
     # Dealt: no rank has compiled them all.
-    assert len({*first[2], *second[2]}) == 8 > max(len(first[2]), len(second[2]))
+    assert len({*first[2], *second[2]}) == 8 > max(first[3], second[3])
     assert saved_ops(tmp_path / CACHE) == ["triton::job.doubled", "triton::job.raised"]
 
     moved = f"# An edit above the kernels.\n{SCRIPT}"
-    assert disttune(tmp_path, "run", "--strict", script=moved) == ("", [[4, [64, 64], [64]]])
+    assert disttune(tmp_path, "run", "--strict", script=moved) == ("", [[4, [64, 64], [64], 1]])
 
     output, (only,) = disttune(tmp_path, "tune", script=SCRIPT.replace("constexpr(1)", "constexpr(2)"))
     assert only[:2] == [6, [64, 64]] and "Tuned 1 bucket on 1 rank" in output and "reused 1" in output
@@ -81,4 +84,4 @@ def test_a_script_is_tuned_by_two_ranks_and_an_edit_retunes_only_the_edited_kern
 
 def test_no_triton_leaves_the_kernels_alone(tmp_path):
     output, reports = disttune(tmp_path, "tune", "--no-triton")
-    assert "nothing to tune" in output and reports == [[4, [16, 16], [16]]]
+    assert "nothing to tune" in output and reports == [[4, [16, 16], [16], 1]]
