@@ -210,7 +210,7 @@ class AutoTuner:
             call = Call(*arguments)
             is_settled = self._tune(call, context)
             lookup = self._look_up(call, context, is_settled)
-        elif signature is None or any(isinstance(r, ListingRunner) for r in runners):  # namesakes have other lists
+        elif signature is None:
             lookup = self._look_up(Call(*arguments), context, True)
         else:
             # The config may be as new as the call, and have nothing remembered on it.
@@ -223,7 +223,8 @@ class AutoTuner:
                 lookup = known
             else:
                 lookup = self._look_up(Call(*arguments), context, True)
-                if wider is not None:
+                # A listing runner's namesakes have other lists.
+                if wider is not None and not any(isinstance(runner, ListingRunner) for runner in runners):
                     remember(self._lookups, wider, lookup)
         if signature is not None:
             remember(config._lookups, signature, lookup)
