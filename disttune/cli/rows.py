@@ -73,8 +73,11 @@ def pin_text(pin: Pin) -> str:
 
 
 def figure(entry: Entry, name: str) -> float | None:
-    """A positive number of the evidence, which can hold anything when it comes from a file."""
-    value = entry.evidence.get(name)
+    return positive(entry.evidence.get(name))
+
+
+def positive(value: Any) -> float | None:
+    """A number of the evidence, which can hold anything when it comes from a file."""
     return float(value) if type(value) is not bool and isinstance(value, int | float) and 1e-9 < value < 1e18 else None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from disttune.cache.text import counted
 from disttune.cli.doctor.findings import DELAY_US, TIMERS, Findings, Job
 from disttune.cli.doctor.problems import device_model, find_problems, group, mpi_family
 from disttune.cli.terminal import printable
@@ -18,7 +19,7 @@ def render(job: Job) -> str:
     problems = find_problems(job)
     for problem in problems:
         lines += ["", f"problem: {problem.cause}", f"    fix: {problem.cure}"]
-    lines += ["", f"{_count(len(problems), 'problem')} found." if problems else "No problems found."]
+    lines += ["", f"{counted(len(problems), 'problem')} found." if problems else "No problems found."]
     return "".join(printable(line).replace("\n", "\\n") + "\n" for line in lines)
 
 
@@ -44,10 +45,10 @@ def _launcher(job: Job) -> str:
     launch = job.launch
     if launch.launcher in ("none", "unknown"):
         return launch.launcher
-    text = f"{launch.launcher}, {_count(launch.world_size, 'rank')}"
+    text = f"{launch.launcher}, {counted(launch.world_size, 'rank')}"
     if len(job.ranks) < launch.world_size:
         return f"{text}; this is what rank {launch.rank} found"
-    return f"{text} on {_count(len({found.host for found in job.ranks}), 'host')}"
+    return f"{text} on {counted(len({found.host for found in job.ranks}), 'host')}"
 
 
 def _versions(found: Findings) -> str:
@@ -106,11 +107,11 @@ def _back_ends(found: Findings, launch: Launch) -> str:
 
 
 def _place(found: Findings) -> str:
-    gpu, parts = found.of("gpu"), [found.host, _count(len(found.cores), "core")]
+    gpu, parts = found.of("gpu"), [found.host, counted(len(found.cores), "core")]
     if "uuid" in gpu:
         parts.append(f"cuda:{gpu['index']} of {gpu['visible']}, {gpu['name']} ({gpu['uuid'][:8]})")
     elif gpu:
-        unused = f"{_count(gpu['on_host'], 'GPU')} that torch doesn't see" if gpu["on_host"] else "no GPU"
+        unused = f"{counted(gpu['on_host'], 'GPU')} that torch doesn't see" if gpu["on_host"] else "no GPU"
         parts += [device_model(found), unused]
     return ", ".join(parts)
 
@@ -127,7 +128,7 @@ def _cache(found: Findings) -> list[str]:
     if not (path := found.variables.get("DISTTUNE_CACHE")):
         return ["DISTTUNE_CACHE isn't set"]
     cache = found.of("cache")
-    return [f"{path}, {_count(cache['entries'], 'entry', 'entries')}"] if cache else []
+    return [f"{path}, {counted(cache['entries'], 'entry', 'entries')}"] if cache else []
 
 
 def _round_trip(job: Job) -> str:
@@ -136,7 +137,3 @@ def _round_trip(job: Job) -> str:
     if job.round_trip_us is None:
         return "not made"
     return f"{job.round_trip_us:.0f} us over {'MPI' if job.launch.is_mpi else 'the store of torch.distributed'}"
-
-
-def _count(number: int, one: str, many: str | None = None) -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"

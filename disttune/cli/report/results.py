@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from disttune.cache import Entry
 from disttune.cache.pins import name_among
-from disttune.cli.rows import gain, pick_text
+from disttune.cli.rows import gain, pick_text, positive
 
 
 class Finalist(NamedTuple):
@@ -82,10 +82,6 @@ def _number(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < 1e18 else None
 
 
-def _time(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 1e-9 < value < 1e18 else None
-
-
 def _items(value: Any) -> list[Any]:
     return value if type(value) is list else [value] if value else []
 
@@ -101,9 +97,9 @@ def _finalist(entry: Entry, item: dict[str, Any]) -> Finalist:
     rank_us = {
         int(rank): time_us
         for rank, value in (by_rank.items() if type(by_rank) is dict else ())
-        if rank.isdecimal() and len(rank) < 10 and (time_us := _time(value))
+        if rank.isdecimal() and len(rank) < 10 and (time_us := positive(value))
     }
-    figures = _time(item.get("time_us")), _number(item.get("margin_us")), whole_number(item.get("samples"))
+    figures = positive(item.get("time_us")), _number(item.get("margin_us")), whole_number(item.get("samples"))
     return Finalist(_name(entry, item), item.get("tactic") == -1, *figures, rank_us)
 
 
