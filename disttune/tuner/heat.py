@@ -16,7 +16,7 @@ from disttune.tuner.team import Team
 
 
 class Margin(NamedTuple):
-    """By how much the default must be beaten."""
+    """By how much the default must be beaten, beyond the error of the two times."""
 
     us: float
     share: float
@@ -187,8 +187,11 @@ class Heat:
     def _beats(self, leader: int, default: int) -> bool:
         if not self._race.clearly_faster(leader, default):
             return False
-        leader_us, default_us = (self._race.measurement(index, None).median_us for index in (leader, default))
-        return default_us - leader_us > max(self._margin.us, self._margin.share * leader_us)
+        if self._margin == NO_MARGIN:
+            return True
+        fast, slow = (self._race.measurement(index, None) for index in (leader, default))
+        sure_lead_us = slow.median_us - fast.median_us - math.hypot(fast.error_margin_us, slow.error_margin_us)
+        return sure_lead_us > max(self._margin.us, self._margin.share * fast.median_us)
 
     def _passes(self, candidate: Candidate) -> bool:
         if candidate in self._verified:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 
 import pytest
 import torch
@@ -274,7 +275,7 @@ def test_the_fallback_keeps_its_place_unless_clearly_beaten(rival_us, winner):
 
 
 @pytest.mark.parametrize(
-    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (200, 185, -1), (200, 170, "rival")]
+    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (50, 47, -1), (50, 45, "rival")]
 )
 def test_a_ready_made_ops_default_gives_way_only_by_a_margin(default_us, rival_us, winner):
     class Own(Scripted, OwnRunner):
@@ -282,6 +283,18 @@ def test_a_ready_made_ops_default_gives_way_only_by_a_margin(default_us, rival_u
 
     assert tune(Own({"rival": rival_us, -1: default_us})) == winner
     assert tune(Scripted({"rival": rival_us, -1: default_us})) == "rival"
+
+
+def test_a_ready_made_ops_lead_must_pass_the_margin_with_the_error_taken_off():
+    class Own(Scripted, OwnRunner):
+        pass
+
+    def jittery(kind):
+        runner, shifts = kind({"rival": 940, -1: 980}), itertools.cycle([0, 10, 20, 30, 40, 15, 25])
+        runner.body = lambda inputs, tactic: Clock.spend(next(shifts)) or inputs[0] + 1
+        return runner
+
+    assert (tune(jittery(Own)), tune(jittery(Scripted))) == (-1, "rival")
 
 
 def test_a_tactic_that_raises_is_recorded_and_skipped(caplog):
