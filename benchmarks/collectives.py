@@ -1,10 +1,11 @@
 """`all_reduce` and `row_parallel_linear`, tuned, against plain torch, over gloo. Start it with torchrun.
 
-Each rank has a shard of the layers of `products.py` split 8 ways, however many ranks there are. A sample is the slowest
+Each rank has the layers of `products.py`, split 1 and 8 ways, however many ranks there are. A sample is the slowest
 rank's wall time, without graphs, which can't hold gloo's collectives.
 """
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 
@@ -47,9 +48,9 @@ def slowest_us(op: Callable[..., Tensor], *arguments: Tensor) -> float:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    ranks, ways = disttune.init().world_size, 8
+    ranks = disttune.init().world_size
     cases = {f"all_reduce {MODEL.hidden}": (plain_all_reduce, all_reduce, MODEL.hidden, [])}
-    for name in ("o", "down"):
+    for ways, name in itertools.product((1, 8), ("o", "down")):
         n, k = MODEL.layers(ways)[name]
         weight = torch.randn(n, k, device=DEVICE, dtype=DTYPE)
         cases[f"{name}/{ways} {n}x{k}"] = (plain_row_parallel, row_parallel_linear, k, [weight])

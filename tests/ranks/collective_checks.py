@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from disttune import AutoTuner
 from disttune.ops import all_reduce, row_parallel_linear
-from disttune.ops.collectives.reductions import GATHER, SCATTER, Chunked
+from disttune.ops.collectives.reductions import GATHER, SCATTER, SHARED, Chunked
 from disttune.ops.collectives.row_parallel_runner import Overlapped, Whole
 
-REDUCTIONS = [-1, GATHER, SCATTER, Chunked(2), Chunked(4)]
-LAYER_TACTICS = [-1, Whole(-1), Whole(GATHER), Whole(SCATTER), Overlapped("rows", 2), Overlapped("columns", 4)]
+REDUCTIONS = [-1, GATHER, SCATTER, SHARED, Chunked(2), Chunked(4)]
+LAYER_TACTICS = [-1, Whole(-1), *map(Whole, (GATHER, SCATTER, SHARED)), Overlapped("rows", 2), Overlapped("columns", 4)]
 
 _TENSORS = [
     ((), torch.float32),

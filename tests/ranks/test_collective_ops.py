@@ -15,7 +15,7 @@ from disttune.comm.post import Post
 from disttune.ops import all_reduce, row_parallel_linear
 from disttune.ops.collectives import all_reduce_runner, groups, reductions, row_parallel_runner
 from disttune.ops.collectives.all_reduce_runner import AllReduceRunner
-from disttune.ops.collectives.reductions import GATHER, SCATTER, Chunked
+from disttune.ops.collectives.reductions import GATHER, SCATTER, SHARED, Chunked
 from disttune.ops.collectives.row_parallel_runner import Overlapped, RowParallelRunner, Whole
 from disttune.ops.linear_runner import LinearRunner
 from disttune.tuner import miss
@@ -334,8 +334,8 @@ def test_only_tactics_that_can_win_are_listed():
         runner.backend, runner.size = backend, size
         return runner.get_valid_tactics([torch.empty(shape, device="meta") for shape in shapes], None)
 
-    assert listed(AllReduceRunner, "gloo", 8, (1024,)) == [-1, GATHER]
-    assert listed(AllReduceRunner, "gloo", 8, (1 << 20,)) == [-1, SCATTER, Chunked(2), Chunked(4)]
+    assert listed(AllReduceRunner, "gloo", 8, (1024,)) == [-1, GATHER, SHARED]
+    assert listed(AllReduceRunner, "gloo", 8, (1 << 20,)) == [-1, SCATTER, SHARED, Chunked(2), Chunked(4)]
     assert listed(AllReduceRunner, "nccl", 2, (1 << 20,)) == [-1, GATHER, SCATTER]
     assert listed(AllReduceRunner, "mpi", 2, (1024,)) == [-1]
     assert listed(RowParallelRunner, "nccl", 8, (1, 512), (4096, 512)) == [-1, Whole(-1), Whole(GATHER)]

@@ -8,10 +8,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from disttune.ops.collectives import linking
 from disttune.spec import FALLBACK
 
 GATHER = "gather"
 SCATTER = "scatter"
+SHARED = "shared"
 
 _MAX_GATHERED_BYTES = 4 << 20  # Beyond this, the traffic outweighs the steps that it saves.
 _MIN_SCATTERED_BYTES = 32 << 10  # Below this, two collectives can't beat one gather.
@@ -35,7 +37,9 @@ def algorithms(backend: str | None, size: int, nbytes: int) -> list[str]:
         return []
     # Between two ranks, a gather moves no more than a ring does.
     gather = [GATHER] if size == 2 or size * nbytes <= _MAX_GATHERED_BYTES else []
-    return [*gather, SCATTER] if nbytes >= _MIN_SCATTERED_BYTES else gather
+    scatter = [SCATTER] if nbytes >= _MIN_SCATTERED_BYTES else []
+    shared = [SHARED] if backend == "gloo" and linking.IS_SUPPORTED else []
+    return [*gather, *scatter, *shared]
 
 
 def chunk_counts(nbytes: int) -> list[int]:
@@ -44,6 +48,8 @@ def chunk_counts(nbytes: int) -> list[int]:
 
 def reduced(reduction: Reduction, x: Tensor, group: Any, backend: str | None, *, in_place: bool) -> Tensor:
     """The sum, contiguous. With `in_place`, `x` is contiguous too, and may become the result."""
+    if reduction == SHARED:
+        return _through_shared_memory(x.contiguous(), group, backend, in_place=in_place)
     if reduction == GATHER:
         return _gather_and_sum(x.contiguous(), group)
     if reduction == SCATTER:
@@ -58,6 +64,15 @@ def reduced(reduction: Reduction, x: Tensor, group: Any, backend: str | None, *,
             work.wait()
     else:
         raise ValueError(f"there is no reduction {reduction!r}")
+    return y
+
+
+def _through_shared_memory(x: Tensor, group: Any, backend: str | None, *, in_place: bool) -> Tensor:
+    # Only a launch can find out whether the ranks share a host: there they are in step, and in a listing they aren't.
+    if backend != "gloo" or (link := linking.link_of(group, x.device)) is None:
+        return reduced(FALLBACK, x, group, backend, in_place=in_place)
+    y = x if in_place else x.new_empty(x.shape)
+    link.reduce(x.view(-1), y.view(-1), _sum)
     return y
 
 
