@@ -1,13 +1,13 @@
 """The tactics of `bmm_fp8`: which can take a call, and how each runs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from disttune.ops import tile_launch, tiles
+from disttune.ops import native, tile_launch, tiles
 from disttune.spec import FALLBACK
 from disttune.spec.runner import OwnRunner
 
@@ -36,7 +36,7 @@ class Fp8Runner(OwnRunner):
         a, b, *_, backend = inputs
         (batch, m, k), n = a.shape, b.shape[2]
         if a.device.type == "cpu":
-            return [FALLBACK, SHIFT, SHIFT_TRANSPOSED]
+            return [FALLBACK, *native.tactics(m, b.mT), SHIFT, SHIFT_TRANSPOSED]
         gpu = tiles.describe_gpu(a.device) if backend in (AUTO, TRITON) and _has_fp8(a.device) else None
         # cuBLAS takes a launch for each matrix, where converting takes four in all.
         converting = [DEQUANTIZE] if backend == AUTO and batch > 4 and _fits_cublas(a.device, k, n) else []
@@ -52,10 +52,18 @@ class Fp8Runner(OwnRunner):
             _cublas(a, b, a_scale, b_scale, out)
         elif tactic == DEQUANTIZE:
             _dequantized(a, b, a_scale * b_scale, out)
+        elif tactic == native.NATIVE:
+            native.scaled_bmm(a, b.mT, a_scale, b_scale, out)
         elif tactic in (SHIFT, SHIFT_TRANSPOSED):
             _in_shifted_blocks(a, b, a_scale * b_scale, out, transposed=tactic == SHIFT_TRANSPOSED)
         else:
             raise ValueError(f"bmm_fp8 has no tactic {tactic!r}")
+
+    def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
+        return native.evictor(inputs[1])
+
+    def is_valid(self, tactic: Any, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        return native.can_run(tactic)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,12 +1,12 @@
 """What the tuner sees of `linear`: its runner and its buckets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from disttune.ops import linear_cpu, tile_launch, tiles
+from disttune.ops import linear_cpu, native, tile_launch, tiles
 from disttune.spec import (
     FALLBACK,
     DynamicTensorSpec,
@@ -31,12 +31,14 @@ class LinearRunner(OwnRunner):
         x, weight, _ = inputs
         m, (n, k) = x.shape[0], weight.shape
         if not x.is_cuda:
-            return [FALLBACK, *linear_cpu.tactics(m, n, x.dtype)]
+            return [FALLBACK, *native.tactics(m, weight), *linear_cpu.tactics(m, n, x.dtype)]
         gpu = tiles.describe_gpu(x.device)
         return [FALLBACK] if gpu is None else [FALLBACK, *tiles.tactics(m, n, k, x.element_size(), gpu)]
 
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         x, weight, bias = inputs
+        if tactic == native.NATIVE:
+            return native.linear(x, weight, bias)
         if isinstance(tactic, tiles.Tile):
             y = x.new_empty(x.shape[0], weight.shape[0])
             tile_launch.multiply(tactic, x, weight, y, bias=bias)
@@ -44,6 +46,12 @@ class LinearRunner(OwnRunner):
         if tactic == FALLBACK:
             return F.linear(x, weight, bias)
         return linear_cpu.run(tactic, x, weight, bias)
+
+    def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
+        return native.evictor(inputs[1])
+
+    def is_valid(self, tactic: Any, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        return native.can_run(tactic)
 
 
 def bucket_of(rows: int) -> int:

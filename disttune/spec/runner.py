@@ -62,6 +62,10 @@ class OwnRunner(TunableRunner):
     is_repeatable = False  # two launches give what one does, so a sample can be rehearsed
     waits_for_device = False  # then the host's work is part of its time, and a gate would hide that
 
+    def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
+        """What leaves the CPU's caches as a call in a model finds them. It runs before each sample."""
+        return None
+
 
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's instance attributes, slots included."""

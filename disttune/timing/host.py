@@ -1,6 +1,6 @@
 """The host clock as a timer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -18,21 +18,30 @@ MAX_LOOP = 200
 class HostTimer(Timer):
     """Wall time of a launch, including the CUDA work that it queued, if any."""
 
+    def __init__(self, *, lockstep: bool = False, flush: Callable[[], object] | None = None) -> None:
+        super().__init__(lockstep=lockstep)
+        self._flush = flush
+
     def first_launch(self, launch: Launch, before: Before | None = None) -> Exception | None:
         result = self._measure(launch, before, may_loop=False)
         return result if isinstance(result, Exception) else None
 
     def sample(self, batch: Sequence[Launch], before: Before | None = None) -> list[float | Exception]:
-        may_loop = before is None and not self.lockstep
+        may_loop = before is None and self._flush is None and not self.lockstep
         with gc_paused():
             return [self._measure(launch, before, may_loop=may_loop) for launch in batch]
 
     def describe(self) -> dict[str, Any]:
-        return {"name": "host", "cold_l2": False}
+        return {"name": "host", "cold_l2": self._flush is not None}
+
+    def close(self) -> None:
+        self._flush = None
 
     def _measure(self, launch: Launch, before: Before | None, *, may_loop: bool) -> float | Exception:
         if before is not None:
             before()
+        if self._flush is not None:
+            self._flush()
         raise_if_lost(None, ())  # also drains earlier CUDA work, which isn't this launch's to pay for
         try:
             count = 1

@@ -2,26 +2,17 @@
 
 import functools
 import importlib
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from disttune.sources import source_path
 from disttune.timing.messages import brief, warn_once
 
 _FLUSH_THREADS = 512
 _FLUSH_BLOCKS_PER_SM = 4
 _FLUSH_WORD_BYTES = 16
-
-
-def source_path() -> Path:
-    """Find the CUDA source: inside the package once installed, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent.parent
-    for folder in (package, package.parent):
-        if (path := folder / "csrc" / "timing.cu").is_file():
-            return path
-    raise FileNotFoundError(f"csrc/timing.cu is missing from {package}")
 
 
 def _import_cuda_core() -> ModuleType:
@@ -38,7 +29,8 @@ class Kernels:
         self._device.set_current()
         properties = torch.cuda.get_device_properties(index)
         options = core.ProgramOptions(arch=f"sm_{properties.major}{properties.minor}")
-        self._module = core.Program(source_path().read_text(), code_type="c++", options=options).compile("cubin")
+        source = source_path("timing.cu").read_text()
+        self._module = core.Program(source, code_type="c++", options=options).compile("cubin")
         self._delay, self._gate, self._flush = (
             self._module.get_kernel(f"disttune_{name}") for name in ("delay", "gate", "flush")
         )

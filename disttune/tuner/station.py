@@ -57,7 +57,10 @@ class LocalStation:
         rehearse = all(isinstance(runner, OwnRunner) and runner.is_repeatable for runner in runners)
         if any(isinstance(runner, OwnRunner) and runner.waits_for_device for runner in runners):
             device = torch.device("cpu")
-        self.timer = watched(make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep, rehearse=rehearse))
+        flush = next((runner.host_flush(problem.inputs) for runner in runners if isinstance(runner, OwnRunner)), None)
+        self.timer = watched(
+            make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep, rehearse=rehearse, host_flush=flush)
+        )
         self._untimed = watched(make_timer(device, cold_l2=False, graph=False, lockstep=lockstep))
         self._launches: dict[Candidate, Launch] = {}
         self._prepared: set[str] = set()

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from disttune.sources import source_path
 from disttune.timing import gate as gate_module
 from disttune.timing.gate import MAX_HELD, MAX_PATIENCE_NS, SignalledGate
-from disttune.timing.kernels import source_path
 
 STREAM = SimpleNamespace(cuda_stream=0)
 
@@ -71,4 +71,4 @@ def test_a_syncing_rival_leaves_a_slow_host_enough_time(device, clock):
 
 
 def test_the_cuda_source_is_found():
-    assert source_path().is_file()
+    assert source_path("timing.cu").is_file()

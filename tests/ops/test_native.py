@@ -1,0 +1,147 @@
+"""The products' own CPU kernel."""
+
+import functools
+import logging
+import platform
+import random
+import tempfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import disttune
+from disttune.ops import bmm_fp8, fp8_op, linear, native, native_build
+from disttune.ops.linear_op import OP_NAME
+from disttune.ops.linear_runner import RUNNER
+from tests.ops.reference import assert_is_bmm, assert_is_linear, fp8_operands, operands, strided
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def scaled_bmm(a, b, a_scale, b_scale, dtype):
+    out = torch.full((*a.shape[:2], b.shape[2]), torch.nan, dtype=dtype)
+    fp8_op.RUNNER([a, b, a_scale, b_scale, out, "auto"], tactic="native")
+    return out
+
+
+def check_random_shapes(count):
+    sizes = random.Random(0)
+    for _ in range(count):
+        m, n, k = sizes.randint(1, 14), sizes.choice([1, 3, 4, 17, 70, 259]), sizes.choice([1, 3, 8, 16, 33, 300])
+        dtype = sizes.choice(DTYPES)
+        inputs = operands(m, n, k, dtype, bias=sizes.random() < 0.5)
+        assert_is_linear(native.linear(*inputs), inputs, (m, n, k))
+        inputs = fp8_operands(sizes.randint(1, 3), m, n, k)
+        assert_is_bmm(scaled_bmm(*inputs, dtype), inputs, dtype, (m, n, k))
+
+
+def test_any_sizes():
+    check_random_shapes(150)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag is x86's")
+def test_a_build_for_the_oldest_cpu(monkeypatch):
+    kernel = native_build.build("-march=x86-64")
+    monkeypatch.setattr(native, "load_kernel", lambda: kernel)
+    check_random_shapes(30)
+    assert native.evictor(torch.ones(4, 4)) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_bits_do_not_depend_on_threads(dtype):
+    inputs = operands(41, 203, 4099, dtype)  # several bands of rows
+    alone = native.linear(*inputs)
+    assert_is_linear(alone, inputs)
+    torch.set_num_threads(3)
+    assert torch.equal(native.linear(*inputs), alone)
+
+
+def test_it_runs_on_the_threads_of_torch():
+    assert native_build.load_kernel().team or "OpenMP" not in torch.__config__.parallel_info()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_number_is_read_exactly(dtype):
+    weight = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)[:, None]
+    y = native.linear(torch.ones(1, 1, dtype=dtype), weight, None)
+    assert torch.allclose(y, weight.t(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_8_bit_number_is_read_exactly():
+    b = torch.arange(-128, 128, dtype=torch.int8).view(torch.float8_e4m3fn).view(1, 256, 1).mT
+    y = scaled_bmm(torch.ones(1, 1, 1).to(b.dtype), b, torch.tensor(1.0), torch.tensor(1.0), torch.float32)
+    assert torch.allclose(y, b.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_gaps_in_the_operands_are_not_read():
+    x, weight, bias = operands(5, 9, 19)
+    padded = F.pad(weight, (1, 2), value=torch.nan)[:, 1:-2]
+    assert_is_linear(native.linear(x, padded, bias), [x, weight, bias])
+    a, b, *scales = fp8_operands(3, 5, 9, 19)
+    for layout in (b.contiguous(), strided(b), b[:1].expand(3, -1, -1), b[:, :, ::2]):
+        inputs = strided(a), layout, *scales
+        assert_is_bmm(scaled_bmm(*inputs, torch.float32), inputs, torch.float32)
+
+
+def test_what_it_cannot_take_is_an_error_and_not_a_crash():
+    for inputs in (operands(2, 3, 4, torch.float64), operands(2, 3, 4, device="meta")):
+        with pytest.raises(ValueError, match="can't take"):
+            native.linear(*inputs)
+    x, weight, _ = operands(2, 3, 4)
+    for inputs in ((x[:0], weight), (x[:, :0], weight[:, :0]), (x, torch._efficientzerotensor(3, 4))):
+        with pytest.raises(RuntimeError, match="empty, or has no memory"):
+            native.linear(*inputs, None)
+
+
+def test_it_is_listed_for_few_rows_of_a_weight_that_it_can_read_in_place():
+    def is_listed(x, weight, bias):
+        return "native" in RUNNER.get_valid_tactics([x, weight, bias], None)
+
+    x, weight, bias = operands(4, 8, 8)
+    assert is_listed(x, weight, bias)
+    assert not is_listed(x, weight.t(), bias)
+    assert not is_listed(*operands(1024, 8, 8))
+    assert not is_listed(*operands(4, 8, 8, torch.float64))
+
+
+def test_a_weight_is_timed_out_of_cache_where_the_cpu_allows(tuner):
+    x, weight, _ = operands(1, 8, 8)
+    with disttune.autotune():
+        linear(x, weight)
+    (entry,) = tuner._state.table.in_use()
+    assert entry.evidence["timer"]["cold_l2"] == (native.evictor(weight) is not None)
+    assert native.evictor(weight[:1].expand(1 << 20, 8)) is None
+
+
+def test_a_build_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path / "a folder; $x"))
+    folder.mkdir()
+    native_build.build()
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [("no-such-compiler", "no-such-compiler"), ("false", "exited with 1"), ("true", "product.so"), ("'", "quotation")],
+)
+def test_without_a_compiler_a_native_pick_is_a_miss(tuner, tmp_path, monkeypatch, caplog, compiler, cause):
+    inputs, fp8_inputs = operands(1, 8, 8), fp8_operands(1, 1, 8, 8)
+
+    def run_both():
+        assert_is_linear(linear(*inputs), inputs)
+        assert_is_bmm(bmm_fp8(*fp8_inputs, torch.float32), fp8_inputs, torch.float32)
+
+    with monkeypatch.context() as patch, disttune.autotune(cache_path=tmp_path / "cache.json"):
+        for runner in (RUNNER, fp8_op.RUNNER):
+            patch.setattr(type(runner), "get_valid_tactics", lambda *args: ["native"])
+        run_both()
+
+    monkeypatch.setattr(disttune.AutoTuner, "_instance", None)
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(native, "load_kernel", functools.cache(native_build.load_kernel.__wrapped__))
+    with caplog.at_level(logging.WARNING, "disttune"), disttune.autotune(False, tmp_path / "cache.json"):
+        run_both()
+    assert [disttune.AutoTuner.get().stats[op].misses for op in (OP_NAME, fp8_op.OP_NAME)] == [1, 1]
+    assert [cause in message for message in caplog.messages if "Could not build" in message] == [True]
+    assert "native" not in RUNNER.get_valid_tactics(inputs, None)
