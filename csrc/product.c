@@ -19,7 +19,7 @@
 #define COLUMNS 4
 #define FETCHED 4                // bytes of the next columns for each term of these, so memory works during the sums
 #define BAND_BYTES (256 << 10)   // of x, which stays in L2 while the weight goes by
-#define TASK_BYTES (64 << 10)    // of the weight, the least that pays for waking a thread
+#define TASK_BYTES (32 << 10)    // of the weight, the least that pays for handing a task out
 #define TASKS_A_THREAD 8         // so that a thread that is held up delays little
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 4")
@@ -48,7 +48,7 @@ typedef struct {
     float scale;
     int64_t band_rows, bands, strip_columns, strips;
     float *scratch;
-    atomic_llong next_task, next_scratch;
+    _Alignas(64) atomic_llong next_task, next_scratch;
 } Job;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -173,12 +173,14 @@ int disttune_product(const void *packed) {
     if (!x_count || !n || !call->x || !call->weight || !call->y) return NO_OPERAND;
     if (call->scales[0]) job.scale = *call->scales[0] * *call->scales[1];
 
+    // All threads or one: OpenMP ends those that a team leaves out, and torch's next op would have to start them again.
     const double worthwhile = 4.0 * call->batch * n * k * ceil_div(m, ROWS) / TASK_BYTES;
-    const int64_t threads = !call->team || worthwhile < 2 ? 1 : worthwhile < call->threads ? worthwhile : call->threads;
+    const int64_t threads = call->team && worthwhile >= 4 ? call->threads : 1;
+    const int64_t tasks = worthwhile < threads * TASKS_A_THREAD ? worthwhile + 1 : threads * TASKS_A_THREAD;
     job.band_rows = ROWS * ceil_div(m, ROWS * ceil_div(4 * m * k, BAND_BYTES));
     job.bands = ceil_div(m, job.band_rows);
     // Threads share no cache line of y.
-    job.strip_columns = 16 * ceil_div(n, 16 * ceil_div(threads * TASKS_A_THREAD, call->batch * job.bands));
+    job.strip_columns = 16 * ceil_div(n, 16 * ceil_div(tasks, call->batch * job.bands));
     job.strips = ceil_div(n, job.strip_columns);
 
     float *widened = NULL;

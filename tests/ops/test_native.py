@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import platform
 import random
 import tempfile
@@ -57,7 +58,14 @@ def test_the_bits_do_not_depend_on_threads(dtype):
     assert torch.equal(native.linear(*inputs), alone)
 
 
-def test_it_runs_on_the_threads_of_torch():
+def test_it_runs_on_the_threads_of_torch_and_leaves_them_running():
+    torch.set_num_threads(8)
+    torch.ones(1 << 20).exp_()
+    before = set(os.listdir("/proc/self/task"))
+    for n in (1, 40, 200):
+        native.linear(*operands(1, n, 1024))
+    torch.ones(1 << 20).exp_()
+    assert set(os.listdir("/proc/self/task")) <= before
     assert native_build.load_kernel().team or "OpenMP" not in torch.__config__.parallel_info()
 
 
