@@ -12,7 +12,7 @@ from torch import Tensor
 
 from disttune.comm import DistributedError
 
-SLOT_BYTES = 1 << 20  # a part stays in cache from its copy to its sum
+SLOT_BYTES = 2 << 20  # larger parts leave the cache before their sum, and smaller ones take more meetings
 _TURNS = 2  # When a rank comes back to a slot, all have met since they read it. So a part needs only one meeting.
 _HEADER = struct.Struct("q24s")
 
