@@ -3,11 +3,11 @@
 import os
 import stat
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from disttune.cache import document, limits, sidecars
+from disttune.cache.atomic import write_atomically
 from disttune.cache.entry import Entry, Slot, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import read_journals
@@ -134,7 +134,7 @@ def _try_save(path: Path, new: Stored, withdrawn: Withdrawn) -> bool:
             _refuse_read_only(path, before)
         text = _render(path, held.values(), pins, added)
         if damaged and data and not data.isspace():
-            _write_atomically(path, _aside(path, data), data, before, lambda: True)
+            write_atomically(path, _aside(path, data), data, before)
         if not _replace(path, text, before):
             return False
     for journal in journals:
@@ -160,7 +160,7 @@ def _try_revise(path: Path, change: Callable[[Stored], Stored]) -> bool:
 
 
 def _replace(path: Path, text: bytes, before: os.stat_result | None) -> bool:
-    return _write_atomically(path, path, text, before, lambda: _stamp(_status(path)) == _stamp(before))
+    return write_atomically(path, path, text, before, lambda: _stamp(_status(path)) == _stamp(before))
 
 
 def _aside(path: Path, damaged: bytes) -> Path:
@@ -200,34 +200,6 @@ def _order(entry: Entry) -> tuple[Any, ...]:
     """An op's buckets come together and in rising order."""
     key, rank = entry.key, -1 if entry.rank is None else entry.rank
     return key.op, entry.environment, key.runners, key.inputs, key.options, key.shapes, entry.group_size or 0, rank
-
-
-def _write_atomically(
-    path: Path, target: Path, data: bytes, like: os.stat_result | None, is_still_wanted: Callable[[], bool]
-) -> bool:
-    temporary = sidecars.create(path, "tmp")
-    try:
-        if like is not None:
-            # Only root may set the owner, and some file systems have neither owners nor modes.
-            for owner in (like.st_uid, -1), (-1, like.st_gid):
-                with suppress(OSError):
-                    os.fchown(temporary.fd, *owner)
-            with suppress(OSError):
-                os.fchmod(temporary.fd, stat.S_IMODE(like.st_mode))
-        temporary.write(data)
-        os.fsync(temporary.fd)
-        if not is_still_wanted():
-            return False
-        os.replace(temporary.path, target)
-    finally:
-        temporary.remove()
-    with suppress(OSError):  # not every file system can sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-    return True
 
 
 def _status(path: Path) -> os.stat_result | None:

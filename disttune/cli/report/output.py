@@ -3,10 +3,10 @@
 import os
 import re
 import stat
-from contextlib import suppress
 from pathlib import Path
 
-from disttune.cache import CacheError, sidecars
+from disttune.cache import CacheError
+from disttune.cache.atomic import write_atomically
 from disttune.cache.errors import as_cache_error
 from disttune.cache.store import resolve
 
@@ -44,12 +44,4 @@ def _check_replaceable(target: Path) -> None:
 def write_page(target: Path, page: str) -> None:
     with as_cache_error(target, "written"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        temporary = sidecars.create(target, "tmp")
-        try:
-            with suppress(OSError):  # there may be no older page, or no modes
-                os.fchmod(temporary.fd, stat.S_IMODE(target.stat().st_mode))
-            temporary.write(page.encode())
-            os.fsync(temporary.fd)
-            os.replace(temporary.path, target)
-        finally:
-            temporary.remove()
+        write_atomically(target, target, page.encode(), target.stat() if target.exists() else None)
