@@ -14,11 +14,11 @@ from disttune.comm.launcher import detect_launch
 from disttune.comm.mapping import fit_mapping
 from disttune.log import Notices, logger
 from disttune.spec import FALLBACK, FakeTensor, OptimizationProfile, TunableRunner, TuningConfig
+from disttune.spec.memory import tensors_held_by
 from disttune.spec.space import BucketSpace, shapes_of
 from disttune.tuner.call import Call, check_arguments
 from disttune.tuner.capture import Capture, Choice, Replay
 from disttune.tuner.context import Context, open_context
-from disttune.tuner.environment import tensors_in
 from disttune.tuner.listing import ListingRunner
 from disttune.tuner.lookup import CacheMissError, Finder, Lookup
 from disttune.tuner.memo import NO_SIGNATURE, call_signature, config_signature, remember
@@ -313,7 +313,7 @@ def _can_launch(call: Call) -> bool:
     if any(isinstance(value, FakeTensor) for value in call.inputs):
         return False
     fake = torch._subclasses.FakeTensor
-    return not any(tensor.is_meta or isinstance(tensor, fake) for tensor in tensors_in([call.inputs, call.kwargs]))
+    return not any(tensor.is_meta or isinstance(tensor, fake) for tensor in tensors_held_by([call.inputs, call.kwargs]))
 
 
 def _leave_job_in_child() -> None:

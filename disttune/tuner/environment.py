@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,9 @@ import torch
 
 from disttune.cache import Environment
 from disttune.spec import FakeTensor
+from disttune.spec.memory import tensors_held_by
 
 _CPU = torch.device("cpu")
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def device_of(values: Iterable[Any]) -> torch.device:
@@ -28,7 +21,7 @@ def device_of(values: Iterable[Any]) -> torch.device:
     for value in values:
         if isinstance(value, FakeTensor) and torch.device(value.device).type != "cpu":
             return torch.device(value.device)
-        for tensor in tensors_in(value):
+        for tensor in tensors_held_by(value):
             if not tensor.is_cpu:
                 return tensor.device
     return _CPU

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from disttune.spec.memory import tensors_held_by
 from disttune.timing import Launch, Timer, make_timer
 from disttune.timing.isolation import watched
-from disttune.tuner.environment import tensors_in
 from disttune.tuner.reports import Failure
 
 
@@ -73,7 +73,7 @@ class Launcher:
         return functools.partial(self._kernels[job.number][job.grid], *job.arguments, **job.options)
 
     def _device_for(self, job: Job) -> torch.device:
-        devices = [tensor.device for tensor in tensors_in(job.arguments)]
+        devices = [tensor.device for tensor in tensors_held_by(job.arguments)]
         if not devices and (self._has_grid or self._on_stream) and torch.cuda.is_available():
             return torch.device("cuda")
         return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))

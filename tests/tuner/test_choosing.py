@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -295,6 +296,13 @@ def test_a_ready_made_ops_lead_must_pass_the_margin_with_the_error_taken_off():
         return runner
 
     assert (tune(jittery(Own)), tune(jittery(Scripted))) == (-1, "rival")
+
+
+@pytest.mark.parametrize("hold", [lambda t: [t], lambda t: Tile((t,), None), lambda t: SimpleNamespace(held={1: t})])
+def test_a_tensor_inside_an_argument_decides_the_device(hold):
+    runner = Scripted()
+    assert tune(runner, [rows(1), hold(rows(1))]) == "fast"
+    assert pick(runner, [rows(1), hold(rows(1, device="meta"))]) == -1
 
 
 def test_a_tactic_that_raises_is_recorded_and_skipped(caplog):
