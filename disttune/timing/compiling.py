@@ -1,16 +1,14 @@
 """First launches, with Triton's compilations spread over the idle cores.
 
-Triton offers its compilations to whatever is in `_async_compile.active_mode`. A launch that needs one is abandoned
-there, and repeated once a thread has compiled the kernel. This is the only use of that private name.
+Triton offers its compilations to a hook. A launch that needs one is abandoned there, and repeated once a thread has
+compiled the kernel.
 """
 
 import contextlib
 import hashlib
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +16,7 @@ import torch
 from disttune.timing.cores import compile_threads
 from disttune.timing.messages import warn_once
 from disttune.timing.turns import Turn
+from disttune.triton_internals import compiler as triton_compiler
 
 Item = TypeVar("Item", bound=Hashable)
 Result = TypeVar("Result")
@@ -77,7 +76,7 @@ def first_launches(
                 keeps_nothing.discard(family(item))
                 if item not in results:
                     warn_once(_KEPT_MEMORY, item)
-            elif "AsyncCompileMode" in str(results[item]):  # the tactic has a pool of its own, and they can't nest
+            elif triton_compiler.is_nested_hook_error(str(results[item])):  # the tactic has a pool of its own
                 results[item] = launch(item)
     finally:
         compiler.close()
@@ -88,10 +87,9 @@ def _compile_with_launcher(compile_kernel: Callable[[], Any]) -> Any:
     """Triton 3.6 runs a C compiler for each signature, on every rank at once. One is enough: its cache has the rest."""
     kernel = compile_kernel()
     with contextlib.suppress(Exception):  # the launch tries again, and reports it
-        triton = sys.modules["triton"]
-        name = hashlib.sha256(repr(kernel.src.signature).encode()).hexdigest()[:16]
-        with Turn(Path(triton.knobs.cache.dir, f"disttune-{name}.lock"), poll_s=_CHECK_EVERY_S):
-            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+        name = hashlib.sha256(triton_compiler.launcher_key(kernel).encode()).hexdigest()[:16]
+        with Turn(triton_compiler.cache_folder() / f"disttune-{name}.lock", poll_s=_CHECK_EVERY_S):
+            triton_compiler.build_launcher(kernel)
     return kernel
 
 
@@ -127,7 +125,7 @@ class _Compiler:
 
 @contextlib.contextmanager
 def _offering_to(compiler: _Compiler | None) -> Iterator[None]:
-    active: Any = getattr(sys.modules.get("triton.runtime._async_compile"), "active_mode", None)
+    active = triton_compiler.compile_hook()
     if active is None or not isinstance(active.get(), _Compiler | None):
         yield
         return

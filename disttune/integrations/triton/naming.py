@@ -9,8 +9,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from disttune.integrations.triton import internals
 from disttune.spec.identity import digest, stable_text
+from disttune.triton_internals import autotuner as internals
 
 _PLAIN = (type(None), bool, int, float, str)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from disttune.cache import Entry, decode_tactic
-from disttune.integrations.triton.internals import KernelCall, Pick
 from disttune.integrations.triton.naming import tactics_of
 from disttune.spec import FALLBACK
 from disttune.spec.runner import ForeignRunner
+from disttune.triton_internals.autotuner import KernelCall, Pick
 from disttune.tuner.listing import ListingRunner, UnusablePick
 
 

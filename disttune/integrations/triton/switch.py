@@ -6,7 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-_AUTOTUNER = "triton.runtime.autotuner"
+from disttune.triton_internals.autotuner import MODULE as _AUTOTUNER
+
 _TAKEOVER = "disttune.integrations.triton.takeover"
 
 

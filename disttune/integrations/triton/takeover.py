@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from disttune.integrations.triton import internals, naming
-from disttune.integrations.triton.internals import Autotuner, KernelCall, Method, Pick
+from disttune.integrations.triton import naming
 from disttune.integrations.triton.runner import Triton
 from disttune.log import describe_error
 from disttune.spec import DistributedTuningStrategy, TuningConfig
 from disttune.spec.memory import tensors_held_by
+from disttune.triton_internals import autotuner as internals
+from disttune.triton_internals.autotuner import Autotuner, KernelCall, Method, Pick
 from disttune.tuner import AutoTuner
 from disttune.tuner.lookup import Lookup
 from disttune.tuner.memo import remember

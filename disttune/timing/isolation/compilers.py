@@ -6,9 +6,10 @@ import re
 import sys
 from pathlib import Path
 
+from disttune.triton_internals.compiler import COMPILER_FILES
+
 _FILES = (
-    "/triton/compiler/",
-    "/triton/runtime/build.py",
+    *COMPILER_FILES,
     "/torch/_dynamo/convert_frame.py",
     "/torch/_inductor/compile_fx.py",
     "/torch/utils/cpp_extension.py",

@@ -12,16 +12,9 @@ from typing import Any
 
 import torch
 
-Recipe = tuple[Any, ...]
+from disttune.triton_internals.functions import Decoration, decoration_of
 
-_JIT_OPTIONS = (
-    "version",
-    "do_not_specialize",
-    "do_not_specialize_on_alignment",
-    "debug",
-    "noinline",
-    "launch_metadata",
-)
+Recipe = tuple[Any, ...]
 
 
 def reduce(value: Any) -> Recipe | None:
@@ -42,8 +35,8 @@ def reduce(value: Any) -> Recipe | None:
         return None if name is None else (importlib.import_module, (name,))
     if issubclass(kind, torch.cuda.Stream):
         return _reduce_stream(value)
-    if str(kind.__module__).startswith("triton.") and kind.__name__ in _TRITON_DECORATORS:
-        return _reduce_triton_function(value)
+    if decoration := decoration_of(value):
+        return _reduce_triton_function(value, decoration)
     return None
 
 
@@ -105,25 +98,14 @@ def _side_stream(device: torch.device, priority: int, stands_for: int) -> torch.
     return torch.cuda.Stream(device, priority)
 
 
-# By the class that they give: the module and the name of a decorator, and the options that it takes.
-_TRITON_DECORATORS = {
-    "JITFunction": ("triton", "jit", _JIT_OPTIONS),
-    "InterpretedFunction": ("triton", "jit", _JIT_OPTIONS),
-    "GluonJITFunction": ("triton.experimental.gluon", "jit", _JIT_OPTIONS),
-    "ConstexprFunction": ("triton", "constexpr_function", ()),
-}
-
-
-def _reduce_triton_function(decorated: Any) -> Recipe:
+def _reduce_triton_function(decorated: Any, decoration: Decoration) -> Recipe:
     """It holds locks and compiled code, so the worker imports it, or else decorates its function again."""
-    function = decorated.fn
+    home, decorator, function, options = decoration
     if recipe := _by_import(decorated, function):
         return recipe
     # Triton also looks up names that only the annotations use, as in `BLOCK: tl.constexpr`.
     words, scope = set(re.findall(r"\w+", inspect.getsource(function))), function.__globals__
     modules = {name: scope[name] for name in words if isinstance(scope.get(name), types.ModuleType)}
-    home, decorator, option_names = _TRITON_DECORATORS[type(decorated).__name__]
-    options = {name: getattr(decorated, name, None) for name in option_names}
     return _decorate_again, (home, decorator, function, modules, options)
 
 

@@ -1,4 +1,4 @@
-"""All that the takeover knows of Triton's insides. It doesn't import Triton, which may be in mid-import."""
+"""`triton.autotune`, as the takeover patches, reads and launches it."""
 
 import copy
 import functools
@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+MODULE = "triton.runtime.autotuner"
 
 Autotuner = Any
 Config = Any
