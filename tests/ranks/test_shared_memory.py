@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import gc
 import os
+import re
 import socket
 import time
 from unittest import mock
@@ -106,24 +107,26 @@ def test_a_rank_that_fails_in_a_sum_does_not_leave_the_others_waiting(ranks):
     def body(job):
         with new_group(job) as group:
             link, x = linking.link_of(group, CPU), torch.ones(host_link.SLOT_BYTES)
-            if job.rank == 1:
-                with pytest.raises(ZeroDivisionError):
-                    link.reduce(x, x, lambda parts: 1 / 0)
-                return "has failed in a sum"
-            return error_of(lambda: summed(x, group))
+            with contextlib.ExitStack() as copies:
+                for peer in link._peers.values():
+                    copies.enter_context(peer.dup())  # as a forked child has
+                error = error_of(link.reduce, x, x, (lambda parts: 1 / 0) if job.rank == 1 else sum, 20)
+                job.barrier()
+                return error
 
-    assert all("has failed in a sum" in error for error in ranks.run(body))
+    errors = ranks.run(body)
+    assert "ZeroDivisionError" in errors.pop(1)
+    assert all("has failed in a sum" in error for error in errors)
 
 
-def test_an_absent_rank_is_named_after_the_timeout_of_the_group(ranks):
+def test_an_absent_rank_is_named_after_the_latest_timeout_of_the_group(ranks):
     def body(job):
         with new_group(job) as group:
-            options = group._get_backend(CPU).options
-            options._timeout = datetime.timedelta(seconds=0.3)
-            link, x = linking.link_of(group, CPU), torch.ones(1)
-            return None if job.rank == 3 else error_of(lambda: link.reduce(x, x, sum))
+            summed(torch.ones(1), group)
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2), group)
+            return None if job.rank else error_of(summed, torch.ones(1), group)
 
-    assert all("rank 3 of the group didn't join" in error for error in ranks.run(body)[:3])
+    assert re.search("rank [123] of the group didn't join", ranks.run(body)[0])
 
 
 def test_the_memory_and_the_sockets_go_with_the_group(ranks):

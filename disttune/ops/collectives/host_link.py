@@ -6,6 +6,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class HostLink:
         self._close = weakref.finalize(self, close_all, peers.values())
         self._close.atexit = False  # the program's own exit handlers may still sum
 
-    def reduce(self, x: Tensor, out: Tensor, combine: Callable[[Tensor], Tensor]) -> None:
+    def reduce(self, x: Tensor, out: Tensor, combine: Callable[[Tensor], Tensor], timeout_s: float | None) -> None:
         """`x` and `out` are vectors, and may be the same. `combine` gets a part of `x` from each rank, as rows."""
         count, step = x.shape[0], SLOT_BYTES // x.element_size()
         header = _HEADER.pack(count, str(x.dtype).encode())
@@ -39,6 +40,7 @@ class HostLink:
             if not self._close.alive:
                 raise DistributedError("an earlier sum over this group failed half-way, so its ranks are out of step")
             try:
+                self._wait_at_most(timeout_s)
                 for start in range(0, count, step):
                     own, total = (x, out) if count <= step else (x[start : start + step], out[start : start + step])
                     parts = self._slots[self._turn].view(x.dtype)[:, : own.shape[0]]
@@ -47,8 +49,20 @@ class HostLink:
                     self._meet(header)
                     total.copy_(combine(parts))
             except BaseException:
-                self._close()  # The others then raise too, and don't wait.
+                self._hang_up()
                 raise
+
+    def _wait_at_most(self, timeout_s: float | None) -> None:
+        for peer in self._peers.values():
+            if peer.gettimeout() != timeout_s:
+                peer.settimeout(timeout_s)
+
+    def _hang_up(self) -> None:
+        """The others then raise too, and don't wait. Closing isn't enough if a forked child has a copy."""
+        for peer in self._peers.values():
+            with suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
+        self._close()
 
     def _meet(self, header: bytes) -> None:
         other, replies = self._rank, {}

@@ -34,6 +34,11 @@ def link_of(group: Any, device: torch.device) -> HostLink | None:
         return _links.setdefault(group, _Linker(group, device).link())
 
 
+def timeout_of(group: Any, device: torch.device) -> float | None:
+    """In seconds. A program may change it at any time."""
+    return group._get_backend(device).options._timeout.total_seconds() or None
+
+
 class _Linker:
     def __init__(self, group: Any, device: torch.device) -> None:
         self._group, self._device = group, device
@@ -49,9 +54,6 @@ class _Linker:
             on_failure.callback(close_all, self._peers.values())
             if not all(map(self._works_on_all, steps)):
                 return None
-            timeout_s = self._group._get_backend(self._device).options._timeout.total_seconds()
-            for peer in self._peers.values():
-                peer.settimeout(timeout_s or None)
             on_failure.pop_all()
         return HostLink(self._rank, self._peers, self._memory)
 

@@ -72,7 +72,7 @@ def _through_shared_memory(x: Tensor, group: Any, backend: str | None, *, in_pla
     if backend != "gloo" or (link := linking.link_of(group, x.device)) is None:
         return reduced(FALLBACK, x, group, backend, in_place=in_place)
     y = x if in_place else x.new_empty(x.shape)
-    link.reduce(x.view(-1), y.view(-1), _sum)
+    link.reduce(x.view(-1), y.view(-1), _sum, linking.timeout_of(group, x.device))
     return y
 
 
