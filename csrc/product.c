@@ -22,7 +22,11 @@
 #define TASK_BYTES (32 << 10)    // of the weight, the least that pays for handing a task out
 #define TASKS_A_THREAD 8         // so that a thread that is held up delays little
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 4")
+#endif
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float quad __attribute__((vector_size(16)));
@@ -36,7 +40,7 @@ static const int64_t ITEM_BYTES[] = {4, 2, 2, 1};
 typedef struct {
     int64_t type, batch, m, n, k, batch_stride, row_stride;
     const char *x, *weight, *bias;
-    const float *scales[2];
+    double scale;
     float *y;
     run_team team;
     int64_t threads;
@@ -45,7 +49,6 @@ typedef struct {
 typedef struct {
     Call call;
     const float *x, *bias;
-    float scale;
     int64_t band_rows, bands, strip_columns, strips;
     float *scratch;
     _Alignas(64) atomic_llong next_task, next_scratch;
@@ -142,7 +145,7 @@ static void multiply_columns(const Job *job, const char *weight, int64_t column,
         else if (rows == 2) tile(2, job->x + row * k, w, k, ahead, totals);
         else tile(1, job->x + row * k, w, k, ahead, totals);
         for (int64_t r = 0; r < rows; r++, row++) {
-            quad result = totals[r] * job->scale + bias;
+            quad result = totals[r] * (float)job->call.scale + bias;
             float *y = job->call.y + row * n + column;
             if (columns == COLUMNS) memcpy(y, &result, sizeof result);
             else for (int64_t c = 0; c < columns; c++) y[c] = result[c];
@@ -166,12 +169,11 @@ static void work(void *argument) {
 }
 
 int disttune_product(const void *packed) {
-    Job job = {.scale = 1};
+    Job job = {0};
     memcpy(&job.call, packed, sizeof job.call);
     const Call *call = &job.call;
     const int64_t m = call->m, n = call->n, k = call->k, x_count = call->batch * m * k;
     if (!x_count || !n || !call->x || !call->weight || !call->y) return NO_OPERAND;
-    if (call->scales[0]) job.scale = *call->scales[0] * *call->scales[1];
 
     // All threads or one: OpenMP ends those that a team leaves out, and torch's next op would have to start them again.
     const double worthwhile = 4.0 * call->batch * n * k * ceil_div(m, ROWS) / TASK_BYTES;

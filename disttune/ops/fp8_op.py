@@ -10,7 +10,8 @@ from torch import Tensor
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, trace
 from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, TRITON, Fp8Runner, default_tactic
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
-from disttune.spec import DynamicTensorSpec, TuningConfig
+from disttune.ops.served import REAL
+from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
 from disttune.tuner import AutoTuner
 
 OP_NAME = "disttune::bmm_fp8"
@@ -91,9 +92,12 @@ def _multiply(inputs: list[Any]) -> None:
     elif is_tracing():
         trace(_IN_GRAPH, inputs)
     else:
-        a, b, *_, backend = inputs
-        default_tactic(backend, a.device, b.shape)  # an error now, not a failed tuning
-        _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], _CONFIG, inputs)
+        *tensors, backend = inputs
+        default_tactic(backend, tensors[1].device, tensors[1].shape)  # an error now, not a failed tuning
+        if all(type(t) in REAL and not t.is_neg() for t in tensors):
+            _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], _CONFIG, inputs)
+        else:  # our kernels read memory as it is, so only torch's ops can take these
+            tactic = DEQUANTIZE if backend == TRITON else FALLBACK
         RUNNER.forward(inputs, tactic=tactic)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from disttune.ops import native, tile_launch, tiles
 from disttune.spec import FALLBACK
@@ -48,12 +49,14 @@ class Fp8Runner(OwnRunner):
             tactic = default_tactic(backend, a.device, b.shape)
         if isinstance(tactic, tiles.Tile):
             tile_launch.multiply(tactic, a, b.mT, out, scales=(a_scale, b_scale))
+            increment_version(out)  # as torch's own writes do, for autograd
         elif tactic == CUBLAS:
             _cublas(a, b, a_scale, b_scale, out)
         elif tactic == DEQUANTIZE:
             _dequantized(a, b, a_scale * b_scale, out)
         elif tactic == native.NATIVE:
-            native.scaled_bmm(a, b.mT, a_scale, b_scale, out)
+            native.scaled_bmm(a, b.mT, a_scale.item() * b_scale.item(), out)
+            increment_version(out)
         elif tactic in (SHIFT, SHIFT_TRANSPOSED):
             _in_shifted_blocks(a, b, a_scale * b_scale, out, transposed=tactic == SHIFT_TRANSPOSED)
         else:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 import os
 import platform
 import random
@@ -10,6 +11,7 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import disttune
 from disttune.ops import bmm_fp8, fp8_op, linear, native, native_build
@@ -120,6 +122,42 @@ def test_a_weight_is_timed_out_of_cache_where_the_cpu_allows(tuner):
     (entry,) = tuner._state.table.in_use()
     assert entry.evidence["timer"]["cold_l2"] == (native.evictor(weight) is not None)
     assert native.evictor(weight[:1].expand(1 << 20, 8)) is None
+
+
+@pytest.mark.parametrize("position", range(5), ids=["a", "b", "a_scale", "b_scale", "out"])
+def test_an_operand_that_only_torch_can_read_is_left_to_it(tuner, monkeypatch, position):
+    monkeypatch.setattr(type(fp8_op.RUNNER), "get_valid_tactics", lambda *args: ["native"])
+    inputs = fp8_operands(1, 2, 8, 8)
+    with disttune.autotune():
+        bmm_fp8(*inputs, torch.float32)
+    out = torch.zeros(1, 2, 8)
+    arguments = [*inputs, out]
+    wrapped = AsyncCollectiveTensor(arguments[position])  # it has no memory of its own
+    for unusual in (wrapped, *([torch._neg_view(-arguments[position])] if position in (2, 3) else [])):
+        arguments[position] = unusual
+        bmm_fp8(*arguments[:4], torch.float32, arguments[4].zero_())
+        assert_is_bmm(out, inputs, torch.float32)
+
+
+def test_autograd_notices_that_a_saved_out_is_overwritten():
+    out = torch.ones(1, 2, 8)
+    loss = (out * torch.ones(8, requires_grad=True)).sum()
+    fp8_op.RUNNER([*fp8_operands(1, 2, 8, 8), out, "auto"], tactic="native")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    torch.set_num_threads(2)
+    inputs = operands(1, 256, 256)
+    expected = native.linear(*inputs).tolist()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(native.linear(*inputs).tolist() != expected)
+    )
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_build_leaves_no_file(tmp_path, monkeypatch):

@@ -44,6 +44,13 @@ def test_before_runs_untimed_ahead_of_every_launch(clock):
     assert clock.log == ["before", "launch"] * 3
 
 
+def test_a_flush_runs_untimed_ahead_of_a_single_launch(clock):
+    timer = make_timer(torch.device("cpu"), cold_l2=True, graph=False, host_flush=clock.step("flush", 1000))
+    assert timer.sample([clock.step("launch", 2)] * 2) == [2, 2]
+    assert clock.log == ["flush", "launch"] * 2
+    assert timer.describe() == {"name": "host", "cold_l2": True}
+
+
 def test_lockstep_never_loops(clock):
     assert host_timer(lockstep=True).sample([clock.step("a", 2)] * 3) == [2, 2, 2]
     assert len(clock.log) == 3
