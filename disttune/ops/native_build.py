@@ -14,7 +14,7 @@ import torch
 from disttune.log import describe_error, logger
 from disttune.sources import source_path
 
-_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-shared", "-fPIC")
+_FLAGS = ("-O3", "-ffp-contract=fast", "-shared", "-fPIC")  # GCC's -O2 gives little more than half the speed
 _TIMEOUT_S = 60
 
 
