@@ -11,9 +11,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
 from disttune.integrations.compiler.op import Formula
+from disttune.ops.guarded import Guard, add_guard
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
-from disttune.ops.served import REAL, Hits, signature_of
+from disttune.ops.served import REAL, choose, signature_of
 from disttune.spec import FALLBACK
+from disttune.tuner import AutoTuner
 
 OP_NAME = "disttune::linear"
 
@@ -23,7 +25,7 @@ _DTYPES = {
 }
 _PLAIN = (*REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
 
-_HITS = Hits(OP_NAME)
+_GUARDS: dict[Hashable, list[Guard]] = {}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,28 +35,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling():
         return call_in_graph(_REFERENCE, (x, weight, bias), {})
-    # Torch's own call is right in every mode, so where it is the pick, only the key needs checking.
-    if (key := _key_of(x, weight, bias)) is not None and _HITS.find(key):
-        return F.linear(x, weight, bias)
-    signature = signature_of(x, weight, bias)
-    if signature is None or _is_left_to_tf32(weight) or (hit := _HITS.find(signature)) is None:
-        return _look_up_and_run(x, weight, bias, signature)
-    if (tactic := hit[1]) == FALLBACK:
-        _HITS.alias(key, signature)
-        return F.linear(x, weight, bias)
-    return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
-
-
-def _key_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
-    if type(x) is not Tensor or type(weight) not in REAL:
-        return None
     try:
-        return x.shape, x.stride(), x.dtype, weight.shape, weight.stride(), weight.dtype, weight.device, bias is None
-    except RuntimeError:  # it has no strides
-        return None
+        guards = _GUARDS.get((x.shape, weight.shape, bias is None)) if type(x) is Tensor else None
+    except (AttributeError, RuntimeError, TypeError):  # no tensor, a nested one, or symbolic sizes
+        guards = None
+    for guard in guards or ():
+        if guard.matches(x, weight) if bias is None else guard.matches(x, weight, bias):
+            tactic = guard.lookup.tactic
+            is_default = tactic == FALLBACK
+            may_run = is_default or (guard.allows_own_tactics() and not _is_left_to_tf32(weight))
+            if not may_run or not AutoTuner.get()._serves(OP_NAME, guard.lookup):
+                break
+            if is_default:
+                return F.linear(x, weight, bias)
+            return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
+    return _look_up_and_run(x, weight, bias)
 
 
-def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: Hashable) -> Tensor:
+def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
@@ -64,7 +62,10 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None, signature: 
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     # Trial runs must not grow the caller's graph.
     inputs = [t if t is None else t.detach() for t in operands] if needs_grad else operands
-    tactic = _HITS.choose(signature, RUNNER, CONFIG, inputs)
+    tactic, lookup = choose(OP_NAME, RUNNER, CONFIG, inputs)
+    if lookup is not None and type(x) is Tensor and signature_of(x, weight, bias) is not None:
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        add_guard(_GUARDS, (x.shape, weight.shape, bias is None), tensors, lookup)
     if tactic == FALLBACK:
         return F.linear(x, weight, bias)
 

@@ -33,6 +33,18 @@ def signature_of(*operands: Tensor | None) -> Hashable:
     return signature
 
 
+def choose(
+    op: str, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
+) -> tuple[Any, Lookup | None]:
+    """The tactic that `choose_one` gives, and its lookup if that can serve the same call again."""
+    tuner = AutoTuner.get()
+    _, tactic = tuner.choose_one(op, [runner], config, inputs, **kwargs)
+    if tuner.is_tuning_mode:
+        return tactic, None
+    lookup = config._lookups.get(call_signature(op, [runner], config, inputs, kwargs))
+    return tactic, lookup if lookup is not None and lookup.miss is None and lookup.is_settled else None
+
+
 class Hits:
     def __init__(self, op: str) -> None:
         self._op = op
@@ -40,27 +52,14 @@ class Hits:
 
     def find(self, signature: Hashable) -> tuple[Any, Any] | None:
         """The runner and the tactic, counted as a hit."""
-        if (known := self._known.get(signature)) is None:
+        if (known := self._known.get(signature)) is None or not AutoTuner.get()._serves(self._op, known[0]):
             return None
-        (lookup, runner), tuner = known, AutoTuner.get()
-        if not tuner._still_holds(lookup):
-            return None
-        tuner._count(self._op, lookup)
-        return runner, lookup.tactic
-
-    def alias(self, other: Hashable, signature: Hashable) -> None:
-        """Let `other` find what `signature` does."""
-        if other is not None and (known := self._known.get(signature)) is not None:
-            remember(self._known, other, known)
+        return known[1], known[0].tactic
 
     def choose(
         self, signature: Hashable, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
     ) -> Any:
-        """The tactic that `choose_one` gives."""
-        tuner = AutoTuner.get()
-        _, tactic = tuner.choose_one(self._op, [runner], config, inputs, **kwargs)
-        if signature is not None and not tuner.is_tuning_mode:
-            lookup = config._lookups.get(call_signature(self._op, [runner], config, inputs, kwargs))
-            if lookup is not None and lookup.miss is None:
-                remember(self._known, signature, (lookup, runner))
+        tactic, lookup = choose(self._op, runner, config, inputs, **kwargs)
+        if signature is not None and lookup is not None:
+            remember(self._known, signature, (lookup, runner))
         return tactic

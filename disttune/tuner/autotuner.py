@@ -250,6 +250,14 @@ class AutoTuner:
     def _still_holds(self, lookup: Lookup) -> bool:
         return lookup.is_settled and lookup.generation is self._state.table.generation
 
+    def _serves(self, op: str, hit: Lookup) -> bool:
+        """Whether a hit that an op has kept still holds. If so, it is counted."""
+        state = self._state
+        if not hit.is_settled or hit.generation is not state.table.generation:
+            return False
+        state.stats.by_op[op].hits += 1
+        return True
+
     def _is_tuning(self, op: str) -> bool:
         return (context := self._context()) is not None and context.tunes(op)
 
