@@ -246,7 +246,7 @@ class AutoTuner:
             self._waited_in_vain &= bool(self._state.benches)
             self._tuning.release()
 
-    # A front that remembers its own lookups has these three, and `_resolve`, in place of `choose_one`.
+    # A front that remembers its own lookups has these four, and `_resolve`, in place of `choose_one`.
     def _still_holds(self, lookup: Lookup) -> bool:
         return lookup.is_settled and lookup.generation is self._state.table.generation
 
