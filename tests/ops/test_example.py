@@ -16,7 +16,8 @@ EXAMPLE = str(ROOT / "examples" / "model.py")
 
 @pytest.fixture
 def run_example(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name in ("is_available", "is_initialized"):  # an earlier test may have used the GPU
+        monkeypatch.setattr(torch.cuda, name, lambda: False)
     monkeypatch.delenv("RANK", raising=False)
     threads = torch.get_num_threads()
 
