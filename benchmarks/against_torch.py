@@ -46,6 +46,12 @@ def compare(layer: str, tokens: int, samplers: Sequence[Sampler], rounds: int) -
     return Result(layer, tokens, statistics.median(times[0]), gain, control)
 
 
+def median_of(results: Sequence[Result]) -> Result:
+    """Of several comparisons of one shape."""
+    layer, tokens, *_ = results[0]
+    return Result(layer, tokens, *map(statistics.median, list(zip(*results, strict=True))[2:]))
+
+
 def print_results(title: str, results: Sequence[Result]) -> None:
     tokens = list(dict.fromkeys(result.tokens for result in results))
     print(f"\n{title}: torch's time over the tuned op's\n{'tokens':24}{''.join(f'{count:6}' for count in tokens)}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from against_torch import LLAMA_8B, QUARTER_WIDTH, Result, Sampler, compare, print_results
+from against_torch import LLAMA_8B, QUARTER_WIDTH, Result, Sampler, compare, median_of, print_results
 from torch import Tensor
 
 import disttune
@@ -22,6 +22,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 MODEL, TOKENS = (LLAMA_8B, [2**power for power in range(13)]) if ON_GPU else (QUARTER_WIDTH, [1, 4, 16, 64, 256, 1024])
 WEIGHT_BYTES, ROUNDS = 160e6, 15 if ON_GPU else 31
+CAPTURES = 3 if ON_GPU else 1  # two graphs of the same calls can differ by a few percent
 TURNS = itertools.count()  # shared, or a call would find in cache the weight that its rival has just read
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -100,8 +101,9 @@ def run(op: str, cache: str | None) -> None:
                 tuned(rows, weights[0])
             with disttune.autotune(False, strict=True):
                 for tokens, (form, sampler) in itertools.product(TOKENS, forms().items()):
-                    samplers = [sampler(product, rows[..., :tokens, :], weights) for product in (plain, tuned, plain)]
-                    results[form].append(compare(f"{name}/{ways} {n}x{k}", tokens, samplers, ROUNDS))
+                    x, layer = rows[..., :tokens, :], f"{name}/{ways} {n}x{k}"
+                    trios = ([sampler(call, x, weights) for call in (plain, tuned, plain)] for _ in range(CAPTURES))
+                    results[form].append(median_of([compare(layer, tokens, trio, ROUNDS) for trio in trios]))
             first = next(iter(results.values()))[-len(TOKENS)]
             streamed.append(weights[0].nbytes * first.gain / first.plain_us / 1e3)
             if ON_GPU:
