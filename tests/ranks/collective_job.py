@@ -41,10 +41,10 @@ def over_gloo(folder, device):
     for function in (model, torch.compile(model, fullgraph=True)):
         tuner.clear_cache()
         tuner.reset_statistics()
-        # `linear` has its own tests, and its tiles are slow to compile.
-        with disttune.autotune(cache_path=folder / "cache.json", skip_ops=["disttune::linear"]), torch.inference_mode():
+        with disttune.autotune(cache_path=folder / "cache.json"), torch.inference_mode():
             y = function(x)
         check_close(y, expected, 1e-4)
+        assert (tuner.stats.of("disttune::linear").hits == 0) == (device == "cuda")
         bits.append(bits_of([y]))
         runs.append([[tuner.stats[op].samples > 0, tuner.stats[op].hits, tuner.stats[op].failures] for op in OPS])
     return {"bits": bits, "runs": runs}

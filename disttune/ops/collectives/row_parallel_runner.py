@@ -71,7 +71,8 @@ class RowParallelRunner(GroupRunner):
         inputs, tuner = [x.contiguous(), weight], AutoTuner.get()
         if not self.backend or x.dtype not in _DTYPES:
             return self.forward(inputs, bias=bias)
-        if tuner._is_tuning(LINEAR) and not tuner._state.benches and len(tuner._state._group) > 1:
+        tunes_linear = self._uses_linear(x) and tuner._is_tuning(LINEAR)
+        if tunes_linear and not tuner._state.benches and len(tuner._state._group) > 1:
             return self._run_while_tuning(inputs, bias, tuner)
         return self.forward(inputs, tactic=self._pick(inputs, signature), bias=bias)
 
@@ -83,7 +84,8 @@ class RowParallelRunner(GroupRunner):
             Overlapped("rows" if len(x) >= count * _MIN_CHUNK_ROWS else "columns", count)
             for count in reductions.chunk_counts(nbytes)
         )
-        return [FALLBACK, Whole(FALLBACK), *whole, *overlapped]
+        tuned_product = [Whole(FALLBACK)] if self._uses_linear(x) else []
+        return [FALLBACK, *tuned_product, *whole, *overlapped]
 
     def forward(
         self,
@@ -97,13 +99,13 @@ class RowParallelRunner(GroupRunner):
         x, weight = inputs
         if do_preparation:
             # `linear` is tuned now. In a launch, the other ranks would wait for it inside the library's collective.
-            return linear(x, weight)
+            return self._product(x, weight, None)
         # Added before the sum, so that all ranks get the same bits whatever the others pass.
         bias = bias if self.rank == 0 else None
         if isinstance(tactic, Overlapped):
             return self._overlapped(tactic, x, weight, bias)
         if isinstance(tactic, Whole):
-            y, reduction = _tuned_product(x, weight, bias), tactic.reduction
+            y, reduction = self._product(x, weight, bias), tactic.reduction
         elif tactic == FALLBACK:
             y, reduction = F.linear(x, weight, bias), FALLBACK
         else:
@@ -145,27 +147,31 @@ class RowParallelRunner(GroupRunner):
 
     def _overlapped(self, tactic: Overlapped, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         parts, works = [], []
-        for part in _products(tactic, x, weight, bias):
+        for part in self._products(tactic, x, weight, bias):
             parts.append(part)
             works.append(dist.all_reduce(part, group=self.group, async_op=True))
         for work in works:
             work.wait()
         return torch.cat(parts, 0 if tactic.over == "rows" else 1)
 
+    def _products(self, tactic: Overlapped, x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Tensor]:
+        if tactic.over == "rows":
+            return (self._product(rows, weight, bias) for rows in x.chunk(tactic.count))
+        # Torch's own product: each slice of the weight would be another shape for `linear` to tune.
+        weights = weight.chunk(tactic.count)
+        biases = [None] * len(weights) if bias is None else bias.chunk(tactic.count)
+        return (F.linear(x, *part) for part in zip(weights, biases, strict=True))
 
-def _products(tactic: Overlapped, x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Tensor]:
-    if tactic.over == "rows":
-        return (_tuned_product(rows, weight, bias) for rows in x.chunk(tactic.count))
-    # Torch's own product: each slice of the weight would be another shape for `linear` to tune.
-    weights = weight.chunk(tactic.count)
-    biases = [None] * len(weights) if bias is None else bias.chunk(tactic.count)
-    return (F.linear(x, *part) for part in zip(weights, biases, strict=True))
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self._uses_linear(x):
+            return F.linear(x, weight, bias)
+        # Without the bias, `linear` has the same entries on all ranks.
+        y = linear(x, weight).contiguous()
+        return y if bias is None else y.add_(bias)
 
-
-def _tuned_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Without the bias, `linear` has the same entries on all ranks.
-    y = linear(x, weight).contiguous()
-    return y if bias is None else y.add_(bias)
+    def _uses_linear(self, x: Tensor) -> bool:
+        """Where the host waits for the GPU, launching a tile costs it more than the tile saves."""
+        return not (x.is_cuda and self.waits_for_device)
 
 
 HITS = Hits(OP_NAME)
