@@ -1,5 +1,5 @@
-// y = scale * (x @ weight.T) + bias on the CPU, for few rows. A BLAS first packs the weight, which then costs as much as
-// the product. This reads it once, in place, and sums in float32 in an order that doesn't depend on the threads.
+// y = scale * (x @ weight.T) + bias on the CPU, for few rows. A BLAS first packs the weight, which then costs as much
+// as the product. This reads it once, in place, and sums in float32 in an order that doesn't depend on the threads.
 
 #include <stdatomic.h>
 #include <stdint.h>
@@ -123,7 +123,9 @@ INLINE void tile(const int rows, const float *x, const float *const w[], int64_t
 }
 
 // Up to four columns of the result, from `row` to `end`. Rows count through the batch.
-static void multiply_columns(const Job *job, const char *weight, int64_t column, int64_t row, int64_t end, float *wide) {
+static void multiply_columns(
+    const Job *job, const char *weight, int64_t column, int64_t row, int64_t end, float *wide
+) {
     const int64_t type = job->call.type, n = job->call.n, k = job->call.k, columns = least(COLUMNS, n - column);
     const float *w[COLUMNS];
     quad bias = {0};
