@@ -1,0 +1,43 @@
+"""By how much a rival must win before the default gives way."""
+
+import itertools
+
+import pytest
+
+from disttune.spec.runner import OwnRunner
+from tests.tuner.scripted import SLOW, Clock, Scripted, evidence, stats, tune
+
+pytestmark = pytest.mark.usefixtures("scripted")
+
+
+class Own(Scripted, OwnRunner):
+    pass
+
+
+def test_the_fallback_competes_only_when_listed():
+    runner = Scripted({"only": 10 * SLOW})
+    assert tune(runner) == "only"
+    assert evidence()["default_us"] is None
+
+
+@pytest.mark.parametrize(("rival_us", "winner"), [(1000, -1), (995, -1), (800, "rival")])
+def test_the_fallback_keeps_its_place_unless_clearly_beaten(rival_us, winner):
+    assert tune(Scripted({"rival": rival_us, -1: 1000})) == winner
+    assert stats().hits == 1
+
+
+@pytest.mark.parametrize(
+    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (50, 47, -1), (50, 45, "rival")]
+)
+def test_a_ready_made_ops_default_gives_way_only_by_a_margin(default_us, rival_us, winner):
+    assert tune(Own({"rival": rival_us, -1: default_us})) == winner
+    assert tune(Scripted({"rival": rival_us, -1: default_us})) == "rival"
+
+
+def test_a_ready_made_ops_lead_must_pass_the_margin_with_the_error_taken_off():
+    def jittery(kind):
+        runner, shifts = kind({"rival": 940, -1: 980}), itertools.cycle([0, 10, 20, 30, 40, 15, 25])
+        runner.body = lambda inputs, tactic: Clock.spend(next(shifts)) or inputs[0] + 1
+        return runner
+
+    assert (tune(jittery(Own)), tune(jittery(Scripted))) == (-1, "rival")
