@@ -109,7 +109,7 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
 
 def _is_left_to_tf32(weight: Tensor) -> bool:
     """The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32."""
-    is_float32 = weight is not None and weight.is_cuda and weight.dtype == torch.float32
+    is_float32 = weight.is_cuda and weight.dtype == torch.float32
     return is_float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
