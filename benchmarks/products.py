@@ -22,10 +22,11 @@ ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 MODEL, TOKENS = (LLAMA_8B, [2**power for power in range(13)]) if ON_GPU else (QUARTER_WIDTH, [1, 4, 16, 64, 256, 1024])
 WEIGHT_BYTES, ROUNDS = 160e6, 15 if ON_GPU else 31
-CAPTURES = 3 if ON_GPU else 1  # two graphs of the same calls can differ by a few percent
+REPEATS = 3  # two graphs of the same calls can differ by a few percent, and so can two stretches of a shared CPU
 TURNS = itertools.count()  # shared, or a call would find in cache the weight that its rival has just read
 
 Product = Callable[[Tensor, Tensor], Tensor]
+Form = Callable[[Product, Tensor, Sequence[Tensor]], Sampler]
 
 
 def operands(op: str, tokens: int, n: int, k: int) -> tuple[Tensor, list[Tensor]]:
@@ -80,7 +81,7 @@ def in_graph(product: Product, x: Tensor, weights: Sequence[Tensor], between: Ca
     return sample
 
 
-def forms() -> dict[str, Callable[[Product, Tensor, Sequence[Tensor]], Sampler]]:
+def forms() -> dict[str, Form]:
     if not ON_GPU:
         return {"on the CPU": on_host}
     small = torch.ones(4096, device=DEVICE)
@@ -88,6 +89,12 @@ def forms() -> dict[str, Callable[[Product, Tensor, Sequence[Tensor]], Sampler]]
         "back to back": lambda *call: in_graph(*call, lambda: None),
         "each after a small torch kernel, which is timed too": lambda *call: in_graph(*call, lambda: small.mul_(1)),
     }
+
+
+def make_trio(form: Form, calls: Sequence[Product], x: Tensor, weights: Sequence[Tensor], first: int) -> list[Sampler]:
+    """The calls take turns at being made first, since a graph's place in memory bears on its time."""
+    made = {index % 3: form(calls[index % 3], x, weights) for index in range(first, first + 3)}
+    return [made[index] for index in range(3)]
 
 
 def run(op: str, cache: str | None) -> None:
@@ -102,7 +109,7 @@ def run(op: str, cache: str | None) -> None:
             with disttune.autotune(False, strict=True):
                 for tokens, (form, sampler) in itertools.product(TOKENS, forms().items()):
                     x, layer = rows[..., :tokens, :], f"{name}/{ways} {n}x{k}"
-                    trios = ([sampler(call, x, weights) for call in (plain, tuned, plain)] for _ in range(CAPTURES))
+                    trios = (make_trio(sampler, (plain, tuned, plain), x, weights, turn) for turn in range(REPEATS))
                     results[form].append(median_of([compare(layer, tokens, trio, ROUNDS) for trio in trios]))
             first = next(iter(results.values()))[-len(TOKENS)]
             streamed.append(weights[0].nbytes * first.gain / first.plain_us / 1e3)

@@ -1,8 +1,9 @@
 // y = scale * (x @ weight.T) + bias on the CPU, for few rows. A BLAS first packs the weight, which then costs as much
 // as the product. This reads it once, in place, and sums in float32 in an order that doesn't depend on the threads.
 
+#include "product.h"
+
 #include <stdatomic.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,9 +18,10 @@
 // 12 sums and 4 operands fill the 16 registers of AVX2.
 #define ROWS 3
 #define COLUMNS 4
+#define LINE_COLUMNS 16          // of y, in a cache line
 #define FETCHED 4                // bytes of the next columns for each term of these, so memory works during the sums
 #define BAND_BYTES (256 << 10)   // of x, which stays in L2 while the weight goes by
-#define TASK_BYTES (32 << 10)    // of the weight, the least that pays for handing a task out
+#define TASK_BYTES (128 << 10)   // of the weight, the least that pays for handing a task out
 #define TASKS_A_THREAD 8         // so that a thread that is held up delays little
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
@@ -30,28 +32,15 @@
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float quad __attribute__((vector_size(16)));
-typedef void (*run_team)(void (*)(void *), void *, unsigned threads, unsigned flags);
 
-enum { DONE, NO_MEMORY, NO_OPERAND };
-enum { FLOAT32, BFLOAT16, FLOAT16, E4M3 };
 static const int64_t ITEM_BYTES[] = {4, 2, 2, 1};
-
-// `native.py` packs these. x and y are contiguous, y is float32, and strides count elements.
-typedef struct {
-    int64_t type, batch, m, n, k, batch_stride, row_stride;
-    const char *x, *weight, *bias;
-    double scale;
-    float *y;
-    run_team team;
-    int64_t threads;
-} Call;
 
 typedef struct {
     Call call;
     const float *x, *bias;
     int64_t band_rows, bands, strip_columns, strips;
     float *scratch;
-    _Alignas(64) atomic_llong next_task, next_scratch;
+    _Alignas(64) atomic_llong next_task;
 } Job;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -155,11 +144,12 @@ static void multiply_columns(
     }
 }
 
-static void work(void *argument) {
-    Job *job = argument;
+// Each thread starts with a task of its own: the shared counter costs microseconds when many ask at once.
+static void work(Job *job, int64_t thread, int64_t threads) {
     const Call *call = &job->call;
-    float *wide = job->scratch ? job->scratch + job->next_scratch++ * COLUMNS * call->k : NULL;
-    for (int64_t task; (task = job->next_task++) < call->batch * job->bands * job->strips;) {
+    float *wide = job->scratch ? job->scratch + thread * COLUMNS * call->k : NULL;
+    const int64_t tasks = call->batch * job->bands * job->strips;
+    for (int64_t task = thread; task < tasks; task = tasks > threads ? threads + job->next_task++ : tasks) {
         int64_t matrix = task / job->strips / job->bands, band = task / job->strips % job->bands;
         int64_t first_row = matrix * call->m + band * job->band_rows;
         int64_t end_row = least(first_row + job->band_rows, (matrix + 1) * call->m);
@@ -170,21 +160,27 @@ static void work(void *argument) {
     }
 }
 
-int disttune_product(const void *packed) {
-    Job job = {0};
-    memcpy(&job.call, packed, sizeof job.call);
-    const Call *call = &job.call;
+static void work_in_team(void *argument) {
+    Job *job = argument;
+    work(job, job->call.team->member(), job->call.team->size());
+}
+
+int disttune_product(const Call *call) {
+    Job job = {.call = *call};
     const int64_t m = call->m, n = call->n, k = call->k, x_count = call->batch * m * k;
     if (!x_count || !n || !call->x || !call->weight || !call->y) return NO_OPERAND;
 
     // All threads or one: OpenMP ends those that a team leaves out, and torch's next op would have to start them again.
     const double worthwhile = 4.0 * call->batch * n * k * ceil_div(m, ROWS) / TASK_BYTES;
-    const int64_t threads = call->team && worthwhile >= 4 ? call->threads : 1;
-    const int64_t tasks = worthwhile < threads * TASKS_A_THREAD ? worthwhile + 1 : threads * TASKS_A_THREAD;
+    const int64_t threads = call->team && worthwhile >= 1 ? call->threads : 1;
+    const int64_t tasks = threads * least(worthwhile / threads + 1, TASKS_A_THREAD);
     job.band_rows = ROWS * ceil_div(m, ROWS * ceil_div(4 * m * k, BAND_BYTES));
     job.bands = ceil_div(m, job.band_rows);
-    // Threads share no cache line of y.
-    job.strip_columns = 16 * ceil_div(n, 16 * ceil_div(tasks, call->batch * job.bands));
+    // Threads share no cache line of y, unless that would leave some of them without work.
+    const int64_t all_bands = call->batch * job.bands;
+    if (all_bands * ceil_div(n, LINE_COLUMNS) < threads)
+        job.strip_columns = COLUMNS * ceil_div(n, COLUMNS * ceil_div(threads, all_bands));
+    else job.strip_columns = LINE_COLUMNS * ceil_div(n, LINE_COLUMNS * ceil_div(tasks, all_bands));
     job.strips = ceil_div(n, job.strip_columns);
 
     float *widened = NULL;
@@ -196,13 +192,12 @@ int disttune_product(const void *packed) {
         float *bias = job.scratch + threads * COLUMNS * k;
         if (call->bias) widen(call->type, call->bias, bias, n), job.bias = bias;
     }
-    if (threads > 1) call->team(work, &job, threads, 0);
-    else work(&job);
+    if (threads > 1) call->team->run(work_in_team, &job, threads, 0);
+    else work(&job, 0, 1);
     free(widened);
     return DONE;
 }
 
-// Takes memory out of every cache, for timing. Returns 0 on a CPU that has no quick way to do so.
 int disttune_evict(char *start, int64_t bytes) {
 #ifdef __CLFLUSHOPT__
     for (int64_t i = 0; i < bytes; i += 64) __builtin_ia32_clflushopt(start + i);

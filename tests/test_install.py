@@ -33,7 +33,7 @@ def source(tmp_path):
 
 
 def kernel_sources(parent):
-    return {path.name: path.read_bytes() for path in (parent / "csrc").glob("*.c*")}
+    return {path.name: path.read_bytes() for path in (parent / "csrc").glob("*.[ch]*")}
 
 
 def install_and_tune(requirement, folder, command):

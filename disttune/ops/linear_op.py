@@ -1,6 +1,7 @@
 """`linear`: decides which calls a tactic can take, and keeps autocast and autograd working around it."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
 from disttune.integrations.compiler.op import Formula
-from disttune.ops.guarded import Guard, add_guard
-from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic
-from disttune.ops.served import REAL, choose, signature_of
+from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, direct_product
+from disttune.ops.served import REAL, Hits, choose, signature_of
+from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
+from disttune.tuner.lookup import Lookup
 
 OP_NAME = "disttune::linear"
 
@@ -25,34 +29,20 @@ _DTYPES = {
 }
 _PLAIN = (*REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
 
-_GUARDS: dict[Hashable, list[Guard]] = {}
-
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, run with the fastest tactic known for these shapes.
 
     It tunes inside `autotune()`. A miss, and any call that the tactics don't cover, goes to torch unchanged.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return call_in_graph(_REFERENCE, (x, weight, bias), {})
-    try:
-        guards = _GUARDS.get((x.shape, weight.shape, bias is None)) if type(x) is Tensor else None
-    except (AttributeError, RuntimeError, TypeError):  # no tensor, a nested one, or symbolic sizes
-        guards = None
-    for guard in guards or ():
-        if guard.matches(x, weight) if bias is None else guard.matches(x, weight, bias):
-            tactic = guard.lookup.tactic
-            is_default = tactic == FALLBACK
-            may_run = is_default or (guard.allows_own_tactics() and not _is_left_to_tf32(weight))
-            if not may_run or not AutoTuner.get()._serves(OP_NAME, guard.lookup):
-                break
-            if is_default:
-                return F.linear(x, weight, bias)
-            return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
-    return _look_up_and_run(x, weight, bias)
+    return _SHORTCUT.serve(x, weight, bias)
 
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _SHORTCUT.has_failed and (hit := _HITS.find(signature_of(x, weight, bias))):
+        return F.linear(x, weight, bias) if hit[1] == FALLBACK else _run(hit[1], x, weight, bias)
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
@@ -63,14 +53,41 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Trial runs must not grow the caller's graph.
     inputs = [t if t is None else t.detach() for t in operands] if needs_grad else operands
     tactic, lookup = choose(OP_NAME, RUNNER, CONFIG, inputs)
-    if lookup is not None and type(x) is Tensor and signature_of(x, weight, bias) is not None:
-        tensors = (x, weight) if bias is None else (x, weight, bias)
-        add_guard(_GUARDS, (x.shape, weight.shape, bias is None), tensors, lookup)
+    if lookup is not None:
+        _keep(lookup, x, weight, bias)
+    elif (tuner := AutoTuner.get()).is_tuning_mode and not tuner._state.benches:
+        _SHORTCUT.prepare(x)  # in the warm-up, so that the first request doesn't wait for a compiler
     if tactic == FALLBACK:
         return F.linear(x, weight, bias)
 
     y = _Differentiable.apply(*operands, tactic) if needs_grad else RUNNER.forward(operands, tactic=tactic)
     return _unflattened(y, x)
+
+
+def _keep(hit: Lookup, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if (signature := signature_of(x, weight, bias)) is None or torch._C._len_torch_dispatch_stack():
+        return
+    if not _SHORTCUT.prepare(x):
+        if not _could_use_tf32(weight):
+            _HITS.keep(signature, hit, RUNNER)
+    elif hit.tactic == FALLBACK:
+        _SHORTCUT.keep((x, weight, bias), hit, F.linear)
+    else:
+        run = direct_product(hit.tactic, x, weight, bias) or functools.partial(_run, hit.tactic)
+        _SHORTCUT.keep((x, weight, bias), hit, run, _is_dual_or_tf32 if _could_use_tf32(weight) else _is_dual)
+
+
+def _is_dual() -> bool:
+    """Forward-mode AD is the one transform that the shortcut can't see."""
+    return forward_ad._current_level >= 0
+
+
+def _is_dual_or_tf32() -> bool:
+    return _is_dual() or _allows_tf32()
+
+
+def _run(tactic: Tactic, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
 
 
 def _flattened(x: Tensor) -> Tensor:
@@ -102,15 +119,18 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
         bias = None if bias is None else autocast_to(bias, dtype)
     if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
-    if _is_left_to_tf32(weight):
+    # The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32.
+    if _could_use_tf32(weight) and _allows_tf32():
         return None
     return [_flattened(x), weight, bias]
 
 
-def _is_left_to_tf32(weight: Tensor) -> bool:
-    """The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32."""
-    is_float32 = weight.is_cuda and weight.dtype == torch.float32
-    return is_float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def _could_use_tf32(weight: Tensor) -> bool:
+    return weight.is_cuda and weight.dtype == torch.float32
+
+
+def _allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _is_dense(t: Tensor) -> bool:
@@ -170,5 +190,7 @@ class _InGraph(Op):
         return F.linear(*values)
 
 
+_SHORTCUT = Shortcut(OP_NAME, _look_up_and_run)
+_HITS = Hits(OP_NAME)  # in its place, where it can't be built
 _IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), ("x", "weight", "bias"), positional=3)
 _REFERENCE = _IN_GRAPH.reference

@@ -1,5 +1,6 @@
 """What the tuner sees of `linear`: its runner and its buckets."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ Tactic = int | linear_cpu.Tactic | tiles.Tile
 class LinearRunner(OwnRunner):
     """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
 
-    version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 3  # Raise it when a tactic's code changes, since stored times then no longer hold.
     is_repeatable = True
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
@@ -47,11 +48,22 @@ class LinearRunner(OwnRunner):
             return F.linear(x, weight, bias)
         return linear_cpu.run(tactic, x, weight, bias)
 
+    def as_served(self, inputs: list[Any], tactic: Any) -> Callable[[], Tensor] | None:
+        product = direct_product(tactic, *inputs)
+        return product and functools.partial(product, *inputs)
+
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])
 
     def is_valid(self, tactic: Any, shapes: tuple[tuple[int, ...], ...]) -> bool:
         return native.can_run(tactic)
+
+
+def direct_product(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> native.Product | None:
+    """What runs `tactic` on tensors like these without `forward`, if anything does. `x` needn't be a matrix."""
+    if tactic == FALLBACK:
+        return F.linear
+    return native.prepare_linear(x, weight, bias) if tactic == native.NATIVE else None
 
 
 def bucket_of(rows: int) -> int:

@@ -1,23 +1,29 @@
 """The products' own CPU kernel, `csrc/product.c`, as a tactic."""
 
+import ctypes
 import functools
 import os
-import struct
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
-from disttune.ops.native_build import Kernel, load_kernel
+from disttune.ops import extensions
 
 NATIVE = "native"
 
 _MAX_ROWS = 512  # By here a BLAS has earned back its packing of the weight.
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
-_NO_MEMORY = 1
-_pack_call = struct.Struct("7q3Pd2Pq").pack
+_FILES = ("product.c", "product_module.c", "product.h", "references.h")
+_FLAGS = ("-O3", "-ffp-contract=fast")  # GCC's -O2 gives little more than half the speed
+_TEAM_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_TEAM = (ctypes.c_void_p * len(_TEAM_FUNCTIONS))()
 _is_forked = False
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def _note_fork() -> None:
@@ -27,6 +33,27 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def load_kernel(target: str = "-march=native") -> ModuleType | None:
+    """Builds it once. Where that fails it warns, and returns None."""
+    recipe = extensions.Recipe("product", "c", _FILES, (*_FLAGS, target))
+    try:
+        return extensions.load(recipe)
+    except extensions.BUILD_ERRORS as error:
+        extensions.warn_unbuilt(recipe, "the native CPU tactic of disttune.ops, so torch's routines are used", error)
+        return None
+
+
+@functools.cache
+def find_team() -> int:
+    """The address of a `Team` from torch's OpenMP, or 0. A second pool of threads would fight torch's for cores."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if not all(hasattr(library, name) for name in _TEAM_FUNCTIONS):
+        return 0
+    _TEAM[:] = [ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in _TEAM_FUNCTIONS]
+    return ctypes.addressof(_TEAM)
 
 
 def tactics(rows: int, weight: Tensor) -> list[str]:
@@ -43,24 +70,35 @@ def can_run(tactic: Any) -> bool:
 def evictor(weight: Tensor) -> Callable[[], object] | None:
     """What takes a dense `weight` out of the CPU's caches, where that can be done."""
     is_dense = weight.is_cpu and (weight.is_contiguous() or weight.mT.is_contiguous()) and weight.data_ptr()
-    if not is_dense or (kernel := load_kernel()) is None or not kernel.evict(None, 0):
+    if not is_dense or (kernel := load_kernel()) is None or not kernel.evict(0, 0):
         return None
     return functools.partial(_evict, kernel, weight)
 
 
-def _evict(kernel: Kernel, weight: Tensor) -> None:
+def _evict(kernel: ModuleType, weight: Tensor) -> None:
     kernel.evict(weight.data_ptr(), weight.nbytes)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    x, (n, k) = x.contiguous(), weight.shape
-    if weight.stride(1) != 1:
-        weight = weight.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    m, is_wide = x.shape[0], x.dtype is torch.float32
-    y = x.new_empty(m, n) if is_wide else x.new_empty(m, n, dtype=torch.float32)
-    _multiply(x, weight, y, (1, m, n, k, 0, weight.stride(0)), 0 if bias is None else bias.data_ptr(), 1.0)
-    return y if is_wide else y.to(x.dtype)
+    return prepare_linear(x, weight, bias)(x, weight, bias)
+
+
+def prepare_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
+    """`linear` for tensors with exactly these sizes, strides and dtypes, which it doesn't check again."""
+    (n, k), (row_stride, column_stride) = weight.shape, weight.stride()
+    if not x.is_contiguous() or (column_stride != 1 and k > 1) or (bias is not None and not bias.is_contiguous()):
+        return _on_copies
+    shape, strides, m = [n], [1], 1
+    for size in x.shape[-2::-1]:
+        shape, strides, m = [size, *shape], [m * n, *strides], m * size
+    allocate = functools.partial(_empty_strided_cpu, tuple(shape), tuple(strides), torch.float32)
+    product = _prepare(x, (1, m, n, k, 0, row_stride), 1.0, allocate)
+    return product if x.dtype is torch.float32 else lambda x, weight, bias: product(x, weight, bias).to(x.dtype)
+
+
+def _on_copies(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight = weight if weight.stride(1) == 1 else weight.contiguous()
+    return linear(x.contiguous(), weight, None if bias is None else bias.contiguous())
 
 
 def scaled_bmm(a: Tensor, weight: Tensor, scale: float, out: Tensor) -> None:
@@ -69,21 +107,18 @@ def scaled_bmm(a: Tensor, weight: Tensor, scale: float, out: Tensor) -> None:
     if weight.stride(2) != 1:
         weight = weight.contiguous()
     y = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    sizes = batch, a.shape[1], n, k, *weight.stride()[:2]
-    _multiply(a, weight, y, sizes, 0, scale)
+    _prepare(a, (batch, a.shape[1], n, k, *weight.stride()[:2]), scale, lambda: y)(a, weight, None)
     if y is not out:
         out.copy_(y)
 
 
-def _multiply(x: Tensor, weight: Tensor, y: Tensor, sizes: tuple[int, ...], bias_address: int, scale: float) -> None:
-    """The arguments go packed, because ctypes takes time for each."""
+def _prepare(x: Tensor, sizes: tuple[int, ...], scale: float, allocate: Callable[[], Tensor]) -> Product:
     if not x.is_cpu or x.dtype not in _TYPES:  # only a pin leads here
         raise ValueError(f"the native tactic can't take {x.dtype} on {x.device}")
     if (kernel := load_kernel()) is None:
         raise RuntimeError("the native tactic couldn't be built here")
-    operands = x.data_ptr(), weight.data_ptr(), bias_address, scale, y.data_ptr()
-    threads = 1 if _is_forked else torch.get_num_threads()
-    if failure := kernel.product(_pack_call(_TYPES[x.dtype], *sizes, *operands, kernel.team, threads)):
-        if failure == _NO_MEMORY:
-            raise MemoryError("the native tactic has no memory for its operands in float32")
-        raise RuntimeError("the native tactic got a tensor that is empty, or has no memory of its own")
+    return functools.partial(kernel.multiply, (_TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate))
+
+
+def _count_threads() -> int:
+    return 1 if _is_forked else torch.get_num_threads()

@@ -52,8 +52,9 @@ class Hits:
 
     def find(self, signature: Hashable) -> tuple[Any, Any] | None:
         """The runner and the tactic, counted as a hit."""
-        if (known := self._known.get(signature)) is None or not AutoTuner.get()._serves(self._op, known[0]):
+        if (known := self._known.get(signature)) is None or not (tuner := AutoTuner.get())._still_holds(known[0]):
             return None
+        tuner._count(self._op, known[0])
         return known[1], known[0].tactic
 
     def choose(
@@ -61,5 +62,8 @@ class Hits:
     ) -> Any:
         tactic, lookup = choose(self._op, runner, config, inputs, **kwargs)
         if signature is not None and lookup is not None:
-            remember(self._known, signature, (lookup, runner))
+            self.keep(signature, lookup, runner)
         return tactic
+
+    def keep(self, signature: Hashable, hit: Lookup, runner: TunableRunner) -> None:
+        remember(self._known, signature, (hit, runner))

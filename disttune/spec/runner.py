@@ -66,6 +66,10 @@ class OwnRunner(TunableRunner):
         """What leaves the CPU's caches as a call in a model finds them. It runs before each sample."""
         return None
 
+    def as_served(self, inputs: list[Any], tactic: Any) -> Callable[[], Any] | None:
+        """The launch to time, where a repeated hit skips work that `forward` does."""
+        return None
+
 
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's instance attributes, slots included."""

@@ -162,6 +162,7 @@ class AutoTuner:
 
     def reset_statistics(self) -> None:
         self._state.stats = Statistics()
+        self._state.table.invalidate()  # a kept hit may count in the old ones
         self._state.notices.clear()
         self._explained.clear()
 
@@ -246,17 +247,9 @@ class AutoTuner:
             self._waited_in_vain &= bool(self._state.benches)
             self._tuning.release()
 
-    # A front that remembers its own lookups has these four, and `_resolve`, in place of `choose_one`.
+    # A front that remembers its own lookups has these three, and `_resolve`, in place of `choose_one`.
     def _still_holds(self, lookup: Lookup) -> bool:
         return lookup.is_settled and lookup.generation is self._state.table.generation
-
-    def _serves(self, op: str, hit: Lookup) -> bool:
-        """Whether a hit that an op has kept still holds. If so, it is counted."""
-        state = self._state
-        if not hit.is_settled or hit.generation is not state.table.generation:
-            return False
-        state.stats.by_op[op].hits += 1
-        return True
 
     def _is_tuning(self, op: str) -> bool:
         return (context := self._context()) is not None and context.tunes(op)

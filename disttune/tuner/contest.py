@@ -25,7 +25,7 @@ from disttune.tuner.workbench import Workbench
 _OUT_OF_TIME = "the budget ran out"
 
 # What a sample leaves out of a ready-made op: its neighbours in a CUDA graph, or the host's checks before a pick.
-_OWN_MARGINS = {"cuda": Margin(0.7, 0.03), "cpu": Margin(4.0, 0.03)}
+_OWN_MARGINS = {"cuda": Margin(0.7, 0.03), "cpu": Margin(1.0, 0.03)}
 
 
 class Contest:

@@ -188,7 +188,10 @@ class LocalStation:
             tactic = problem.tactics[candidate] if candidate in problem.tactics else decode_tactic(candidate.tactic)
             self.prepare([candidate.runner])
             runner = problem.runners[candidate.runner]
-            self._launches[candidate] = functools.partial(_run, runner, problem.inputs, tactic, problem.kwargs)
+            served = runner.as_served(problem.inputs, tactic) if isinstance(runner, OwnRunner) else None
+            self._launches[candidate] = served or functools.partial(
+                _run, runner, problem.inputs, tactic, problem.kwargs
+            )
         return self._launches[candidate]
 
     def _before(self) -> Callable[[], None] | None:

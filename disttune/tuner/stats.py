@@ -9,7 +9,7 @@ from disttune.cache import Shapes
 _MAX_MISS_SHAPES = 256
 
 
-@dataclass
+@dataclass(slots=True)  # compiled code counts hits in place
 class OpStats:
     hits: int = 0
     misses: int = 0

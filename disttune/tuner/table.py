@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from disttune.cache import Entry, Environment, Key, Pin
 from disttune.spec import DistributedTuningStrategy
@@ -23,6 +23,7 @@ class EntryTable:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        self.on_invalidate: Callable[[], object] = lambda: None  # for hits that don't look at `generation`
         self.clear()
 
     def clear(self) -> None:
@@ -39,6 +40,7 @@ class EntryTable:
     def invalidate(self) -> None:
         """Remembered lookups are good only while `generation` is the same object."""
         self.generation = object()
+        self.on_invalidate()
 
     def find(self, place: Place, *, own_too: bool = True) -> Entry | None:
         shared, own = self._shared.get(place), self._own.get(place) if own_too else None

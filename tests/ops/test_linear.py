@@ -3,9 +3,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import disttune
 from disttune.ops import linear
@@ -197,105 +195,3 @@ def test_one_call_tunes_all_smaller_buckets_and_they_survive_in_the_file(tuner, 
 
 def test_the_context_chooses_the_strategy():
     assert CONFIG.distributed_tuning_strategy is None
-
-
-def test_a_repeated_default_is_counted_and_gives_way_to_a_new_pick(tuner, monkeypatch):
-    x, weight, _ = operands(4, 8, 8)
-
-    def tune(only):
-        with monkeypatch.context() as patch, disttune.autotune(retune=True):
-            patch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: [only])
-            patch.setattr(type(RUNNER), "forward", lambda self, inputs, tactic=-1: F.linear(*inputs))
-            linear(x, weight)
-        tuner.reset_statistics()
-
-    tune(-1)
-    assert all(torch.equal(linear(x, weight), F.linear(x, weight)) for _ in range(4))
-    linear(x.t().contiguous().t(), weight)
-    assert (tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses) == (4, 1)
-    tune("no such tactic")
-    with pytest.raises(ValueError, match="no such tactic"):
-        linear(x, weight)
-
-
-def with_dual(x, weight):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(linear(forward_ad.make_dual(x, x), weight)).tangent
-
-
-def with_fakes(x, weight):
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        assert isinstance(linear(x, weight), FakeTensor)
-    return F.linear(x, weight)
-
-
-UNLIKE_THE_KEPT_CALL = {
-    "forward mode": with_dual,
-    "fake mode": with_fakes,
-    "vmap": lambda x, w: torch.vmap(lambda one: linear(x, w) * one)(torch.ones(1))[0],
-    "make_fx": lambda x, w: make_fx(lambda x, w: linear(x, w))(x, w)(2 * x, w) / 2,
-    "jit": lambda x, w: torch.jit.trace(lambda x, w: linear(x, w), (x, w), check_trace=False)(2 * x, w) / 2,
-    "negated": lambda x, w: linear(torch._neg_view(-x), w),
-    "sparse": lambda x, w: linear(x, w.to_sparse()),
-    "subclass": lambda x, w: linear(x.as_subclass(Subclass), w).as_subclass(torch.Tensor),
-    "strides": lambda x, w: linear(x, w.t().contiguous().t()),
-    "dtype": lambda x, w: linear(x.double(), w.double()).float(),
-}
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("case", UNLIKE_THE_KEPT_CALL)
-def test_a_kept_hit_serves_no_call_that_differs_in_more_than_shapes(tuner, monkeypatch, case):
-    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: ["native"])
-    x, weight, _ = operands(4, 8, 8)
-    with disttune.autotune():
-        linear(x, weight)
-    linear(x, weight)
-    with monkeypatch.context() as patch:
-        patch.setattr(type(tuner), "choose_one", None)
-        linear(x, weight)  # kept, so it isn't looked up
-    tuner.reset_statistics()
-    assert torch.allclose(UNLIKE_THE_KEPT_CALL[case](x, weight), F.linear(x, weight), atol=1e-5)
-    assert tuner.stats.of(OP_NAME).hits == 0
-
-
-def test_a_hit_that_was_kept_without_gradients_gives_them_later(tuner, monkeypatch):
-    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: ["native"])
-    x, weight, _ = operands(4, 8, 8)
-    weight.requires_grad_()
-    with torch.no_grad():
-        with disttune.autotune():
-            linear(x, weight)
-        assert not any(linear(x, weight).requires_grad for _ in range(2))
-    linear(x, weight).sum().backward()
-    assert torch.allclose(weight.grad, x.sum(0).expand(8, 8))
-
-
-def test_a_repeated_hit_follows_the_mode_and_the_cache(tuner, monkeypatch):
-    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: ["onednn"])
-    x, weight, bias = operands(4, 8, 8)
-    with disttune.autotune():
-        linear(x, weight, bias)
-
-    def counts(call, expected):
-        tuner.reset_statistics()
-        for _ in range(3):
-            torch.testing.assert_close(call(), expected)
-        return tuner.stats.of(OP_NAME).hits, tuner.stats.of(OP_NAME).misses
-
-    y = F.linear(x, weight, bias)
-    assert counts(lambda: linear(x, weight, bias), y) == (3, 0)
-    assert counts(lambda: linear(x.view(2, 2, 8), weight, bias), y.view(2, 2, 8)) == (3, 0)
-    assert counts(lambda: linear(torch._neg_view(x), weight, bias), F.linear(-x, weight, bias)) == (0, 0)
-    with torch.autocast("cpu"):
-        assert counts(lambda: linear(x, weight, bias), F.linear(x, weight, bias)) == (0, 0)
-    linear(x, weight, bias.requires_grad_()).sum().backward()
-    assert torch.equal(bias.grad, torch.full((8,), 4.0))
-
-    with torch.no_grad():
-        with tuner.capture() as combinations:
-            linear(x, weight, bias)
-        assert [item[0][1] for item in combinations] == ["onednn"]
-        assert counts(lambda: linear(x, weight, bias), y) == (3, 0)
-        tuner.clear_cache()
-        assert counts(lambda: linear(x, weight, bias), y) == (0, 3)

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import platform
 import random
-import tempfile
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import disttune
-from disttune.ops import bmm_fp8, fp8_op, linear, native, native_build
+from disttune.ops import bmm_fp8, fp8_op, linear, native
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import RUNNER
 from tests.ops.reference import assert_is_bmm, assert_is_linear, fp8_operands, operands, strided
@@ -45,7 +44,7 @@ def test_any_sizes():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag is x86's")
 def test_a_build_for_the_oldest_cpu(monkeypatch):
-    kernel = native_build.build("-march=x86-64")
+    kernel = native.load_kernel("-march=x86-64")
     monkeypatch.setattr(native, "load_kernel", lambda: kernel)
     check_random_shapes(30)
     assert native.evictor(torch.ones(4, 4)) is None
@@ -60,6 +59,16 @@ def test_the_bits_do_not_depend_on_threads(dtype):
     assert torch.equal(native.linear(*inputs), alone)
 
 
+@pytest.mark.parametrize("threads", [2, 5, 16])
+def test_narrow_and_wide_results_are_shared_out_whole(threads):
+    for m, n, k in ((1, 3, 20000), (2, 37, 2048), (7, 192, 256), (1, 1000, 40), (30, 2100, 64)):
+        inputs = operands(m, n, k, torch.bfloat16)
+        torch.set_num_threads(1)
+        alone = native.linear(*inputs)
+        torch.set_num_threads(threads)
+        assert torch.equal(native.linear(*inputs), alone)
+
+
 def test_it_runs_on_the_threads_of_torch_and_leaves_them_running():
     torch.set_num_threads(8)
     torch.ones(1 << 20).exp_()
@@ -68,7 +77,7 @@ def test_it_runs_on_the_threads_of_torch_and_leaves_them_running():
         native.linear(*operands(1, n, 1024))
     torch.ones(1 << 20).exp_()
     assert set(os.listdir("/proc/self/task")) <= before
-    assert native_build.load_kernel().team or "OpenMP" not in torch.__config__.parallel_info()
+    assert native.find_team() or "OpenMP" not in torch.__config__.parallel_info()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -160,16 +169,9 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert child.exitcode == 0
 
 
-def test_a_build_leaves_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path / "a folder; $x"))
-    folder.mkdir()
-    native_build.build()
-    assert not list(folder.iterdir())
-
-
 @pytest.mark.parametrize(
     ("compiler", "cause"),
-    [("no-such-compiler", "no-such-compiler"), ("false", "exited with 1"), ("true", "product.so"), ("'", "quotation")],
+    [("no-such-compiler", "no-such-compiler"), ("false", "exited with 1"), ("true", "product-"), ("'", "quotation")],
 )
 def test_without_a_compiler_a_native_pick_is_a_miss(tuner, tmp_path, monkeypatch, caplog, compiler, cause):
     inputs, fp8_inputs = operands(1, 8, 8), fp8_operands(1, 1, 8, 8)
@@ -185,7 +187,7 @@ def test_without_a_compiler_a_native_pick_is_a_miss(tuner, tmp_path, monkeypatch
 
     monkeypatch.setattr(disttune.AutoTuner, "_instance", None)
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(native, "load_kernel", functools.cache(native_build.load_kernel.__wrapped__))
+    monkeypatch.setattr(native, "load_kernel", functools.cache(native.load_kernel.__wrapped__))
     with caplog.at_level(logging.WARNING, "disttune"), disttune.autotune(False, tmp_path / "cache.json"):
         run_both()
     assert [disttune.AutoTuner.get().stats[op].misses for op in (OP_NAME, fp8_op.OP_NAME)] == [1, 1]

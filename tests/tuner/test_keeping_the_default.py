@@ -27,7 +27,7 @@ def test_the_fallback_keeps_its_place_unless_clearly_beaten(rival_us, winner):
 
 
 @pytest.mark.parametrize(
-    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (50, 47, -1), (50, 45, "rival")]
+    ("default_us", "rival_us", "winner"), [(1000, 978, -1), (1000, 960, "rival"), (20, 19.2, -1), (20, 18, "rival")]
 )
 def test_a_ready_made_ops_default_gives_way_only_by_a_margin(default_us, rival_us, winner):
     assert tune(Own({"rival": rival_us, -1: default_us})) == winner

@@ -1,0 +1,27 @@
+// The CPU kernel of `product.c`.
+
+#include <stdint.h>
+
+// Torch's OpenMP: GOMP_parallel, omp_get_thread_num and omp_get_num_threads.
+typedef struct {
+    void (*run)(void (*)(void *), void *, unsigned threads, unsigned flags);
+    int (*member)(void), (*size)(void);
+} Team;
+
+enum { DONE, NO_MEMORY, NO_OPERAND };
+enum { FLOAT32, BFLOAT16, FLOAT16, E4M3 };
+
+// x and y are contiguous, y is float32, and strides count elements.
+typedef struct {
+    int64_t type, batch, m, n, k, batch_stride, row_stride;
+    const char *x, *weight, *bias;
+    double scale;
+    float *y;
+    const Team *team;  // or NULL
+    int64_t threads;
+} Call;
+
+int disttune_product(const Call *call);
+
+// Takes memory out of every cache, for timing. Returns 0 on a CPU that has no quick way to do so.
+int disttune_evict(char *start, int64_t bytes);

@@ -1,0 +1,62 @@
+"""`linear`'s shortest path: `csrc/shortcut.cpp` recognises a call that is like an earlier hit, and runs it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from disttune.ops import extensions
+from disttune.ops.native import Product
+from disttune.ops.served import REAL
+from disttune.tuner import AutoTuner
+from disttune.tuner.lookup import Lookup
+from disttune.tuner.stats import OpStats
+
+Operands = tuple[Tensor, Tensor, Tensor | None]
+
+
+class Shortcut:
+    """A process has one, since the compiled module has one table."""
+
+    def __init__(self, op: str, long_way: Product) -> None:
+        self._op, self._long_way = op, long_way
+        self._module: ModuleType | None = None
+        self._has_tried = self.has_failed = False
+        self.serve = long_way
+
+    def prepare(self, sample: Tensor) -> bool:
+        """Builds it once, and says whether it is there. `sample` is any real tensor."""
+        if not self._has_tried:
+            self._has_tried = True
+            recipe = _recipe()
+            try:
+                module = extensions.load(recipe)
+                module.start(self._long_way, vars(OpStats)["hits"], *REAL, sample, sample._cdata)
+            except extensions.BUILD_ERRORS as error:
+                loss = "the shortcut of disttune.ops.linear, so each call takes some microseconds longer"
+                extensions.warn_unbuilt(recipe, loss, error)
+                self.has_failed = True
+            else:
+                self._module, self.serve = module, module.serve
+        return self._module is not None
+
+    def keep(self, operands: Operands, hit: Lookup, run: Product, veto: Callable[[], bool] | None = None) -> None:
+        """Calls like this one go to `run` for as long as `hit` holds, except while `veto` returns True."""
+        assert self._module is not None
+        tuner = AutoTuner.get()
+        tuner._state.table.on_invalidate = self._module.forget
+        self._module.keep(*operands, run, veto, tuner.stats.of(self._op))
+        if not tuner._still_holds(hit):  # another thread was quicker
+            self._module.forget()
+
+
+def _recipe() -> extensions.Recipe:
+    root = Path(torch.__file__).parent
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    flags = "-std=c++20", "-O2", "-fvisibility=hidden", abi, f"-I{root / 'include'}", f"-L{root / 'lib'}", "-lc10"
+    # A build from source keeps its version while its code changes.
+    changed_at = [library.stat().st_mtime_ns for library in root.glob("lib/libc10.*")]
+    torch_build = f"{torch.__version__} {torch.version.git_version} {changed_at}"
+    return extensions.Recipe("shortcut", "c++", ("shortcut.cpp", "references.h"), flags, torch_build)
