@@ -8,9 +8,11 @@ The floor builds a tuple of three tensors' shapes, dtypes, strides and devices, 
 import timeit
 
 import torch
+import torch.nn.functional as F
 
 import disttune
 from disttune import DynamicTensorSpec, TuningConfig
+from disttune.ops import linear
 
 CALLS, REPEATS = 5_000, 60
 
@@ -40,10 +42,12 @@ def new_config() -> TuningConfig:
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     inputs = [torch.randn(shape, device=device) for shape in ((7, 32), (32, 16), (16,))]
+    x, weight = torch.randn(2, 8, 8, dtype=torch.float64)  # so small that the pick is torch's call
     tuner, runners, config = disttune.AutoTuner.get(), [Addmm()], new_config()
     with disttune.autotune():
         tuner.choose_one("addmm", runners, config, inputs)
         nothing(*inputs)
+        linear(x, weight)
     table = {tuple([(t.shape, t.dtype, t.stride(), t.device) for t in inputs]): 0}
 
     cases = {
@@ -52,11 +56,13 @@ def main() -> None:
         "making a runner and a config": lambda: ([Addmm()], new_config()),
         "making them, and a hit": lambda: tuner.choose_one("addmm", [Addmm()], new_config(), inputs),
         "an empty tunable function": lambda: nothing(*inputs),
+        "torch's linear": lambda: F.linear(x, weight),
+        "the same through ops.linear": lambda: linear(x, weight),
     }
     # Interleaved, so that a noisy moment falls on all cases alike.
     rounds = [[timeit.timeit(case, number=CALLS) for case in cases.values()] for _ in range(REPEATS)]
     best_us = [min(times) / CALLS * 1e6 for times in zip(*rounds, strict=True)]
-    assert tuner.stats["addmm"].misses == 0
+    assert tuner.stats["addmm"].misses == tuner.stats["disttune::linear"].misses == 0
     for name, time_us in zip(cases, best_us, strict=True):
         print(f"{name:30} {time_us:6.2f} µs {time_us / best_us[0]:6.2f}x")
 

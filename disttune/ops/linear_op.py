@@ -65,14 +65,15 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _keep(hit: Lookup, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if (signature := signature_of(x, weight, bias)) is None or torch._C._len_torch_dispatch_stack():
+    if torch._C._len_torch_dispatch_stack() or type(x) not in REAL:
         return
+    signature = signature_of(x, weight, bias)
     if not _SHORTCUT.prepare(x):
-        if not _could_use_tf32(weight):
+        if signature is not None and not _could_use_tf32(weight):
             _HITS.keep(signature, hit, RUNNER)
-    elif hit.tactic == FALLBACK:
+    elif hit.tactic == FALLBACK:  # which is right for autograd and autocast too
         _SHORTCUT.keep((x, weight, bias), hit, F.linear)
-    else:
+    elif signature is not None:
         run = direct_product(hit.tactic, x, weight, bias) or functools.partial(_run, hit.tactic)
         _SHORTCUT.keep((x, weight, bias), hit, run, _is_dual_or_tf32 if _could_use_tf32(weight) else _is_dual)
 

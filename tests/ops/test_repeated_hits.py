@@ -75,6 +75,18 @@ def test_calls_of_equal_size_each_get_their_own_result(tune, without_lookup, tac
         assert y.is_contiguous()
 
 
+def test_a_repeated_default_has_gradients_and_autocast(shortcut, tune, without_lookup):
+    x, weight, _ = operands(4, 8, 8)
+    weight = weight.bfloat16().requires_grad_()
+    with torch.autocast("cpu"):
+        tune(-1, x, weight)
+        linear(x, weight)
+        y = (without_lookup if shortcut == "compiled" else linear)(x, weight)
+        expected = F.linear(x, weight)
+    assert torch.equal(y, expected)
+    assert torch.equal(*(torch.autograd.grad(result.sum(), weight)[0] for result in (y, expected)))
+
+
 def test_a_tensor_of_very_many_dimensions(tune):
     x, weight, bias = operands(2, 8, 8)
     inputs = [x.view(2, *[1] * 20, 8), weight, bias]
