@@ -153,6 +153,26 @@ def test_float32_stays_with_cublas_where_tf32_is_allowed(pick, monkeypatch):
     assert len(lookups) == 1
 
 
+def test_a_kept_tile_serves_only_its_device_and_gives_way_to_tf32(tuner, monkeypatch):
+    inputs = on_gpu(1, dtype=torch.float32)
+    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: [SMALL])
+    with disttune.autotune():
+        linear(*inputs)
+    tuner.reset_statistics()
+    linear(*inputs)
+    with monkeypatch.context() as patch, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        patch.setattr(type(tuner), "choose_one", None)
+        y = linear(*inputs)
+    graph.replay()
+    assert_is_linear(y, inputs)
+
+    on_cpu = [inputs[0].cpu(), inputs[1].cpu(), None]
+    assert_is_linear(linear(*on_cpu), on_cpu)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert torch.equal(linear(*inputs), F.linear(*inputs))
+    assert (tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses) == (2, 1)
+
+
 def test_tuning_then_serving_from_the_file(tuner, tmp_path):
     x, weight, _ = on_gpu(4)
     with disttune.autotune(cache_path=tmp_path / "cache.json"):
