@@ -61,6 +61,7 @@ bool add_tensor(Signature &signature, PyObject *value) {
     const c10::TensorImpl *tensor = impl_of(value);
     const c10::DispatchKeySet keys = tensor->key_set();
     if (!keys.has(c10::DispatchKey::Dense) || tensor->is_nested() || tensor->has_symbolic_sizes_strides()) return false;
+    if (!tensor->storage_initialized()) return false;  // offloading frees it in place
     const c10::IntArrayRef sizes = tensor->sizes(), strides = tensor->strides();
     if (signature.length + 2 + 2 * sizes.size() > MAX_WORDS) return false;
     const bool needs_grad = c10::GradMode::is_enabled() && tensor->requires_grad();

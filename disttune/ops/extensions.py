@@ -57,18 +57,20 @@ def load(recipe: Recipe) -> ModuleType:
     linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
     command = [*compiler, *(str(file) for file in files if file.suffix != ".h"), *flags, *linking]
     kept = None if (store := _store()) is None else store / name
-    with contextlib.suppress(OSError, ImportError):
-        # Loading a damaged library could crash, so each ends with the digest of the rest.
-        if kept is not None and (data := kept.read_bytes()) == _sealed(data[:-_SEAL_BYTES]):
-            return _import(recipe.name, kept)
     with tempfile.TemporaryDirectory(prefix="disttune-", ignore_cleanup_errors=True) as folder:
+        # Each process loads a copy. On a network file system, replacing a file can crash a process that has it mapped.
         library = Path(folder) / name
+        with contextlib.suppress(OSError, ImportError):
+            # Loading a damaged library could crash too, so a kept one ends with its digest.
+            if kept is not None and (data := kept.read_bytes()) == _sealed(data[:-_SEAL_BYTES]):
+                library.write_bytes(data[:-_SEAL_BYTES])
+                return _import(recipe.name, library)
         _run([*command, "-o", str(library)])
+        module = _import(recipe.name, library)
         if kept is not None:
-            with contextlib.suppress(OSError, ImportError):
+            with contextlib.suppress(OSError):
                 write_atomically(kept, kept, _sealed(library.read_bytes()), None)
-                return _import(recipe.name, kept)
-        return _import(recipe.name, library)
+        return module
 
 
 def _sealed(data: bytes) -> bytes:

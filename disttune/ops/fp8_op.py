@@ -10,7 +10,7 @@ from torch import Tensor
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, trace
 from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, TRITON, Fp8Runner, default_tactic
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
-from disttune.ops.served import REAL
+from disttune.ops.served import REAL, is_readable
 from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
 from disttune.tuner import AutoTuner
 
@@ -22,6 +22,7 @@ _CONFIG = TuningConfig(
     mutates=(4,),
     use_cold_l2_cache=True,
 )
+_NAMES = ("a", "b", "a_scale", "b_scale", "out", "backend")
 _BACKENDS = (AUTO, CUBLAS, TRITON, DEQUANTIZE)
 _RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -94,11 +95,19 @@ def _multiply(inputs: list[Any]) -> None:
     else:
         *tensors, backend = inputs
         default_tactic(backend, tensors[1].device, tensors[1].shape)  # an error now, not a failed tuning
-        if all(type(t) in REAL and not t.is_neg() for t in tensors):
+        if all(map(is_readable, tensors)):
             _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], _CONFIG, inputs)
         else:  # our kernels read memory as it is, so only torch's ops can take these
+            _check_not_freed(tensors)
             tactic = DEQUANTIZE if backend == TRITON else FALLBACK
         RUNNER.forward(inputs, tactic=tactic)
+
+
+def _check_not_freed(tensors: Sequence[Tensor]) -> None:
+    """Torch's conversions would crash."""
+    for name, t in zip(_NAMES, tensors, strict=False):
+        if type(t) in REAL and not t.untyped_storage().nbytes():
+            raise ValueError(f"the memory of {name} has been freed")
 
 
 class _InGraph(Op):
@@ -119,5 +128,5 @@ class _InGraph(Op):
         pass
 
 
-_IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), ("a", "b", "a_scale", "b_scale", "out", "backend"), positional=6)
+_IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), _NAMES, positional=6)
 _REFERENCE = _IN_GRAPH.reference

@@ -1,6 +1,5 @@
 """`linear`: decides which calls a tactic can take, and keeps autocast and autograd working around it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
 from disttune.integrations.compiler.op import Formula
-from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, direct_product
-from disttune.ops.served import REAL, Hits, choose, signature_of
+from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, flattened, prepare_pick, run_pick, unflattened
+from disttune.ops.served import REAL, Hits, choose, is_readable, signature_of
 from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
@@ -42,12 +41,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _SHORTCUT.has_failed and (hit := _HITS.find(signature_of(x, weight, bias))):
-        return F.linear(x, weight, bias) if hit[1] == FALLBACK else _run(hit[1], x, weight, bias)
+        is_torchs = hit[1] == FALLBACK or not _suits_tactics(x, weight, bias)
+        return F.linear(x, weight, bias) if is_torchs else run_pick(hit[1], x, weight, bias)
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
     if is_tracing():
-        return _unflattened(trace(_IN_GRAPH, operands), x)
+        return unflattened(trace(_IN_GRAPH, operands), x)
+    if not _suits_tactics(x, weight, bias):
+        return F.linear(x, weight, bias)
 
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     # Trial runs must not grow the caller's graph.
@@ -61,21 +63,25 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
     y = _Differentiable.apply(*operands, tactic) if needs_grad else RUNNER.forward(operands, tactic=tactic)
-    return _unflattened(y, x)
+    return unflattened(y, x)
+
+
+def _suits_tactics(*operands: Tensor | None) -> bool:
+    """A dispatch mode, such as a count of FLOPs, wouldn't see our kernels."""
+    return not torch._C._len_torch_dispatch_stack() and all(t is None or is_readable(t) for t in operands)
 
 
 def _keep(hit: Lookup, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if torch._C._len_torch_dispatch_stack() or type(x) not in REAL:
-        return
     signature = signature_of(x, weight, bias)
     if not _SHORTCUT.prepare(x):
         if signature is not None and not _could_use_tf32(weight):
             _HITS.keep(signature, hit, RUNNER)
     elif hit.tactic == FALLBACK:  # which is right for autograd and autocast too
-        _SHORTCUT.keep((x, weight, bias), hit, F.linear)
+        if F.linear is torch._C._nn.linear:  # a patch would outlive its removal
+            _SHORTCUT.keep((x, weight, bias), hit, F.linear)
     elif signature is not None:
-        run = direct_product(hit.tactic, x, weight, bias) or functools.partial(_run, hit.tactic)
-        _SHORTCUT.keep((x, weight, bias), hit, run, _is_dual_or_tf32 if _could_use_tf32(weight) else _is_dual)
+        veto = _is_dual_or_tf32 if _could_use_tf32(weight) else _is_dual
+        _SHORTCUT.keep((x, weight, bias), hit, prepare_pick(hit.tactic, x, weight, bias), veto)
 
 
 def _is_dual() -> bool:
@@ -85,18 +91,6 @@ def _is_dual() -> bool:
 
 def _is_dual_or_tf32() -> bool:
     return _is_dual() or _allows_tf32()
-
-
-def _run(tactic: Tactic, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _unflattened(RUNNER.forward((_flattened(x), weight, bias), tactic=tactic), x)
-
-
-def _flattened(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-
-
-def _unflattened(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
 def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | None:
@@ -123,7 +117,7 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | Non
     # The tiles compute in full precision, so a pick that beat cuBLAS there would lose to it on TF32.
     if _could_use_tf32(weight) and _allows_tf32():
         return None
-    return [_flattened(x), weight, bias]
+    return [flattened(x), weight, bias]
 
 
 def _could_use_tf32(weight: Tensor) -> bool:

@@ -49,8 +49,13 @@ class LinearRunner(OwnRunner):
         return linear_cpu.run(tactic, x, weight, bias)
 
     def as_served(self, inputs: list[Any], tactic: Any) -> Callable[[], Tensor] | None:
-        product = direct_product(tactic, *inputs)
-        return product and functools.partial(product, *inputs)
+        x, weight, bias = inputs
+        if x.is_cuda:  # where the host's time isn't counted
+            return None
+        if tactic in (FALLBACK, native.NATIVE):
+            return functools.partial(prepare_pick(tactic, *inputs), *inputs)
+        batch = x[None]  # as models pass it, which costs the others a reshape and a view
+        return lambda: run_pick(tactic, batch, weight, bias)[0]
 
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])
@@ -59,11 +64,23 @@ class LinearRunner(OwnRunner):
         return native.can_run(tactic)
 
 
-def direct_product(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> native.Product | None:
-    """What runs `tactic` on tensors like these without `forward`, if anything does. `x` needn't be a matrix."""
+def prepare_pick(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> native.Product:
+    """The quickest way to run `tactic` on tensors like these. `x` needn't be a matrix."""
     if tactic == FALLBACK:
         return F.linear
-    return native.prepare_linear(x, weight, bias) if tactic == native.NATIVE else None
+    return native.prepare_linear(x, weight, bias) if tactic == native.NATIVE else functools.partial(run_pick, tactic)
+
+
+def run_pick(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return unflattened(RUNNER.forward((flattened(x), weight, bias), tactic=tactic), x)
+
+
+def flattened(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def unflattened(y: Tensor, x: Tensor) -> Tensor:
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
 def bucket_of(rows: int) -> int:

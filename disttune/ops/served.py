@@ -15,6 +15,11 @@ from disttune.tuner.memo import call_signature, remember
 REAL = (Tensor, torch.nn.Parameter)
 
 
+def is_readable(t: Tensor) -> bool:
+    """Whether our kernels can take a dense `t` on the CPU or a GPU. Offloading frees a tensor's memory in place."""
+    return type(t) in REAL and not t.is_neg() and t.data_ptr() > t.storage_offset() * t.itemsize
+
+
 def signature_of(*operands: Tensor | None) -> Hashable:
     """Equal only for calls that pass the same checks and have the same key. None unless the call is plain inference."""
     if is_transformed() or is_tracing() or torch._C._is_any_autocast_enabled():

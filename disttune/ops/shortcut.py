@@ -1,5 +1,6 @@
 """`linear`'s shortest path: `csrc/shortcut.cpp` recognises a call that is like an earlier hit, and runs it."""
 
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -13,43 +14,49 @@ from disttune.ops.served import REAL
 from disttune.tuner import AutoTuner
 from disttune.tuner.lookup import Lookup
 from disttune.tuner.stats import OpStats
+from disttune.tuner.table import ON_INVALIDATE
 
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Shortcut:
-    """A process has one, since the compiled module has one table."""
-
     def __init__(self, op: str, long_way: Product) -> None:
         self._op, self._long_way = op, long_way
         self._module: ModuleType | None = None
-        self._has_tried = self.has_failed = False
+        self._building = threading.Lock()
+        self.has_failed = False
         self.serve = long_way
 
     def prepare(self, sample: Tensor) -> bool:
         """Builds it once, and says whether it is there. `sample` is any real tensor."""
-        if not self._has_tried:
-            self._has_tried = True
-            recipe = _recipe()
+        if self._module is None and self._building.acquire(blocking=False):
             try:
-                module = extensions.load(recipe)
-                module.start(self._long_way, vars(OpStats)["hits"], *REAL, sample, sample._cdata)
-            except extensions.BUILD_ERRORS as error:
-                loss = "the shortcut of disttune.ops.linear, so each call takes some microseconds longer"
-                extensions.warn_unbuilt(recipe, loss, error)
-                self.has_failed = True
-            else:
-                self._module, self.serve = module, module.serve
+                if self._module is None and not self.has_failed:
+                    self._build(sample)
+            finally:
+                self._building.release()
         return self._module is not None
 
     def keep(self, operands: Operands, hit: Lookup, run: Product, veto: Callable[[], bool] | None = None) -> None:
         """Calls like this one go to `run` for as long as `hit` holds, except while `veto` returns True."""
         assert self._module is not None
         tuner = AutoTuner.get()
-        tuner._state.table.on_invalidate = self._module.forget
         self._module.keep(*operands, run, veto, tuner.stats.of(self._op))
         if not tuner._still_holds(hit):  # another thread was quicker
             self._module.forget()
+
+    def _build(self, sample: Tensor) -> None:
+        recipe = _recipe()
+        try:
+            module = extensions.load(recipe)
+            module.start(self._long_way, vars(OpStats)["hits"], *REAL, sample, sample._cdata)
+        except extensions.BUILD_ERRORS as error:
+            self.has_failed = True
+            loss = "the shortcut of disttune.ops.linear, so each call takes some microseconds longer"
+            extensions.warn_unbuilt(recipe, loss, error)
+        else:
+            ON_INVALIDATE.append(module.forget)
+            self._module, self.serve = module, module.serve
 
 
 def _recipe() -> extensions.Recipe:

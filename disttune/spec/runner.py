@@ -67,7 +67,7 @@ class OwnRunner(TunableRunner):
         return None
 
     def as_served(self, inputs: list[Any], tactic: Any) -> Callable[[], Any] | None:
-        """The launch to time, where a repeated hit skips work that `forward` does."""
+        """The launch to time, where a repeated hit costs more or less than `forward`."""
         return None
 
 

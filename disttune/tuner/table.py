@@ -13,6 +13,8 @@ Place = tuple[Key, Environment, int | None]  # the last is the size of a collect
 
 INDEPENDENT = DistributedTuningStrategy.INDEPENDENT.value
 
+ON_INVALIDATE: list[Callable[[], object]] = []  # for hits that are kept where `generation` isn't looked at
+
 
 def place_of(entry: Entry) -> Place:
     return entry.key, entry.environment, entry.group_size
@@ -23,7 +25,6 @@ class EntryTable:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self.on_invalidate: Callable[[], object] = lambda: None  # for hits that don't look at `generation`
         self.clear()
 
     def clear(self) -> None:
@@ -40,7 +41,8 @@ class EntryTable:
     def invalidate(self) -> None:
         """Remembered lookups are good only while `generation` is the same object."""
         self.generation = object()
-        self.on_invalidate()
+        for forget in ON_INVALIDATE:
+            forget()
 
     def find(self, place: Place, *, own_too: bool = True) -> Entry | None:
         shared, own = self._shared.get(place), self._own.get(place) if own_too else None

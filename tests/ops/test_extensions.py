@@ -3,6 +3,7 @@
 import os
 import shlex
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -54,9 +55,8 @@ def test_a_build_is_used_again_until_anything_in_it_changes(folder, monkeypatch)
 def test_a_damaged_build_is_replaced(folder, length):
     extensions.load(RECIPE)
     (kept,) = (folder / "cache/disttune").iterdir()
-    start = kept.read_bytes()[:length]
-    kept.unlink()  # this process has it mapped
-    kept.write_bytes(start)
+    assert str(kept) not in Path("/proc/self/maps").read_text()
+    kept.write_bytes(kept.read_bytes()[:length])
     assert [extensions.load(RECIPE).answer() for _ in range(2)] == [1, 1]
     assert builds(folder) == 2
 

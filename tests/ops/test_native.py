@@ -148,6 +148,17 @@ def test_an_operand_that_only_torch_can_read_is_left_to_it(tuner, monkeypatch, p
         assert_is_bmm(out, inputs, torch.float32)
 
 
+def test_a_freed_fp8_operand_is_not_read(tuner, monkeypatch):
+    monkeypatch.setattr(type(fp8_op.RUNNER), "get_valid_tactics", lambda *args: ["native"])
+    a, b, *scales = fp8_operands(2, 2, 8, 8)
+    with disttune.autotune():
+        bmm_fp8(a[1:], b[1:], *scales, torch.float32)
+    freed = b[1:]
+    b.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="the memory of b has been freed"):
+        bmm_fp8(a[1:], freed, *scales, torch.float32)
+
+
 def test_autograd_notices_that_a_saved_out_is_overwritten():
     out = torch.ones(1, 2, 8)
     loss = (out * torch.ones(8, requires_grad=True)).sum()

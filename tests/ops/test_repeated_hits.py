@@ -3,9 +3,11 @@
 import gc
 import logging
 import random
+import re
 import sys
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +15,10 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import disttune
-from disttune.ops import linear, linear_op
+from disttune.ops import extensions, linear, linear_op
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import RUNNER
 from disttune.ops.shortcut import Shortcut
@@ -85,6 +88,57 @@ def test_a_repeated_default_has_gradients_and_autocast(shortcut, tune, without_l
         expected = F.linear(x, weight)
     assert torch.equal(y, expected)
     assert torch.equal(*(torch.autograd.grad(result.sum(), weight)[0] for result in (y, expected)))
+
+
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("position", range(3), ids=["x", "weight", "bias"])
+def test_a_freed_tensor_gets_the_error_that_torch_gives(tune, position, offset):
+    inputs = list(operands(4, 8, 8))
+    tune("native", *inputs)
+    linear(*inputs)
+    freed = inputs[position] = torch.ones(offset + inputs[position].numel())[offset:].view_as(inputs[position])
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError) as expected:
+        F.linear(*inputs)
+    with pytest.raises(RuntimeError, match=re.escape(str(expected.value))):
+        linear(*inputs)
+
+
+def test_a_dispatch_mode_sees_the_product(tune):
+    inputs = operands(4, 8, 8)
+    tune("native", *inputs)
+    linear(*inputs)
+    with FlopCounterMode(display=False) as counter:
+        linear(*inputs)
+    assert counter.get_total_flops() == 2 * 4 * 8 * 8
+
+
+def test_a_patch_of_torchs_call_ends_when_it_is_undone(tune, monkeypatch):
+    inputs = operands(4, 8, 8)
+    tune(-1, *inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(F, "linear", lambda *args: "patched")
+        assert [linear(*inputs) for _ in range(2)] == ["patched"] * 2
+    assert_is_linear(linear(*inputs), inputs)
+
+
+def test_a_new_tuner_has_no_hits(tune, monkeypatch):
+    inputs = operands(4, 8, 8)
+    tune(-1, *inputs)
+    linear(*inputs)
+    monkeypatch.setattr(disttune.AutoTuner, "_instance", None)
+    with pytest.raises(LookupError, match="no tuned tactic"), disttune.autotune(False, strict=True):
+        linear(*inputs)
+
+
+def test_an_interrupted_build_is_tried_again(tune, without_lookup, monkeypatch):
+    inputs = operands(4, 8, 8)
+    tune(-1, *inputs)
+    monkeypatch.setattr(linear_op, "_SHORTCUT", Shortcut(OP_NAME, linear_op._look_up_and_run))
+    with mock.patch.object(extensions, "load", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        linear(*inputs)
+    linear(*inputs)
+    assert_is_linear(without_lookup(*inputs), inputs)
 
 
 def test_a_tensor_of_very_many_dimensions(tune):
@@ -194,6 +248,7 @@ UNLIKE_THE_KEPT_CALL = {
     "fake mode": with_fakes,
     "vmap": lambda x, w: torch.vmap(lambda one: linear(x, w) * one)(torch.ones(1))[0],
     "make_fx": lambda x, w: make_fx(lambda x, w: linear(x, w))(x, w)(2 * x, w) / 2,
+    "pre-dispatch": lambda x, w: make_fx(lambda x, w: linear(x, w), pre_dispatch=True)(x, w)(2 * x, w) / 2,
     "jit": lambda x, w: torch.jit.trace(lambda x, w: linear(x, w), (x, w), check_trace=False)(2 * x, w) / 2,
     "negated": lambda x, w: linear(torch._neg_view(-x), w),
     "sparse": lambda x, w: linear(x, w.to_sparse()),

@@ -32,8 +32,15 @@ def is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
-        or (torch._C._get_dispatch_mode(_PROXY) is not None and fake_mode() is None)
+        or (_has_proxy_mode() and fake_mode() is None)
     )
+
+
+def _has_proxy_mode() -> bool:
+    if torch._C._get_dispatch_mode(_PROXY) is not None:
+        return True
+    # The pre-dispatch stack is slow to ask, and its tracer always comes with a function mode.
+    return torch._C._is_torch_function_mode_enabled() and torch._ops._get_dispatch_mode_pre_dispatch(_PROXY) is not None
 
 
 def is_inside_compiler() -> bool:

@@ -29,7 +29,7 @@ _DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 @dataclass(frozen=True)
 class Whole:
-    """The tuned `linear`, and then one of `all_reduce`'s tactics."""
+    """The whole product, by the tuned `linear` where that pays, and then one of `all_reduce`'s tactics."""
 
     reduction: int | str
 
@@ -51,7 +51,7 @@ class RowParallelRunner(GroupRunner):
     The key leaves out what ranks may differ in without noticing: the bias, and the strides.
     """
 
-    version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
@@ -98,7 +98,7 @@ class RowParallelRunner(GroupRunner):
     ) -> Tensor:
         x, weight = inputs
         if do_preparation:
-            # `linear` is tuned now. In a launch, the other ranks would wait for it inside the library's collective.
+            # Any tuning of `linear` comes now. In a launch, the other ranks would wait for it inside a collective.
             return self._product(x, weight, None)
         # Added before the sum, so that all ranks get the same bits whatever the others pass.
         bias = bias if self.rank == 0 else None
