@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 Sampler = Callable[[], float]  # the microseconds of one call
 
+SHUFFLER = random.Random(0)  # shared, since one order for all comparisons would favour the same call in each
+
 
 class Model(NamedTuple):
     hidden: int
@@ -38,9 +40,8 @@ class Result(NamedTuple):
 def compare(layer: str, tokens: int, samplers: Sequence[Sampler], rounds: int) -> Result:
     """`samplers` are torch's call, the tuned one, and torch's again. All ranks shuffle alike."""
     times: list[list[float]] = [[], [], []]
-    shuffler = random.Random(0)
     for _ in range(rounds):
-        for index in shuffler.sample(range(3), 3):
+        for index in SHUFFLER.sample(range(3), 3):
             times[index].append(samplers[index]())
     gain, control = (statistics.median(a / b for a, b in zip(times[0], other, strict=True)) for other in times[1:])
     return Result(layer, tokens, statistics.median(times[0]), gain, control)
