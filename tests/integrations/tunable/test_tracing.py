@@ -273,6 +273,7 @@ def test_linear_runs_its_picks_in_a_graph_and_leaves_the_rest_to_torch(monkeypat
         return op(x, weight, bias).sum() + op(x, weight[0]).sum() + op(x[:0], weight).sum() + narrow.sum()
 
     monkeypatch.setattr(LinearRunner, "forward", timed)
+    monkeypatch.setattr(LinearRunner, "as_served", lambda *args: None)  # so that the default is timed by it too
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (5, 4), (5,))]
     tuned(linear, *inputs)
     log.clear()
