@@ -24,6 +24,9 @@ class Margin(NamedTuple):
 
 NO_MARGIN = Margin(0.0, 0.0)
 
+_MARGIN_ROUNDS = (24, 48, 96)  # further samples of each of the two, while a lead is within its error of the margin
+_MARGIN_ROUNDS_BELOW_US = 200.0
+
 
 class Station(Protocol):
     """What a heat needs of each rank."""
@@ -99,6 +102,7 @@ class Heat:
         """The best candidate that passes on every rank. A leader that fails lets those it had beaten back in."""
         while True:
             self.run_race()
+            self._settle_margin()
             leader = self._leader()
             if leader is None or self._passes(leader):
                 self.unverified_because = None if leader is None else self._verified[leader]
@@ -189,9 +193,29 @@ class Heat:
             return False
         if self._margin == NO_MARGIN:
             return True
+        spare_us, error_us = self._lead_over_margin(leader, default)
+        return spare_us > error_us
+
+    def _lead_over_margin(self, leader: int, default: int) -> tuple[float, float]:
+        """With its error."""
         fast, slow = (self._race.measurement(index, None) for index in (leader, default))
-        sure_lead_us = slow.median_us - fast.median_us - math.hypot(fast.error_margin_us, slow.error_margin_us)
-        return sure_lead_us > max(self._margin.us, self._margin.share * fast.median_us)
+        margin_us = max(self._margin.us, self._margin.share * fast.median_us)
+        return slow.median_us - fast.median_us - margin_us, math.hypot(fast.error_margin_us, slow.error_margin_us)
+
+    def _settle_margin(self) -> None:
+        """The race ends once the leader is faster, which may be before it is known by how much."""
+        default = None if self._default is None else self._entrants.get(self._default)
+        for pairs in _MARGIN_ROUNDS if self._margin != NO_MARGIN else ():
+            ranking = self._race.ranking()
+            if default not in ranking[1:] or self.deadline.passed():
+                return
+            spare_us, error_us = self._lead_over_margin(ranking[0], default)
+            is_cheap = self._race.measurement(default, None).median_us < _MARGIN_ROUNDS_BELOW_US
+            if abs(spare_us) >= error_us or not is_cheap or not self._race.clearly_faster(ranking[0], default):
+                return
+            batch = [ranking[0], default, default, ranking[0]] * (pairs // 2)  # each follows both equally often
+            self._race.record(batch, self._sample(batch))
+            self.run_race()
 
     def _passes(self, candidate: Candidate) -> bool:
         if candidate in self._verified:

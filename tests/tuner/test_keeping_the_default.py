@@ -41,3 +41,10 @@ def test_a_ready_made_ops_lead_must_pass_the_margin_with_the_error_taken_off():
         return runner
 
     assert (tune(jittery(Own)), tune(jittery(Scripted))) == (-1, "rival")
+
+
+@pytest.mark.parametrize(("rival_us", "winner"), [(94, "rival"), (97, -1)])
+def test_a_short_call_is_sampled_until_its_lead_is_on_one_side_of_the_margin(rival_us, winner):
+    runner, shifts = Own({"rival": rival_us, -1: 100}), itertools.cycle([0, 1.5, 3, 4.5, 6, 2.25, 3.75])
+    runner.body = lambda inputs, tactic: Clock.spend(next(shifts)) or inputs[0] + 1
+    assert tune(runner) == winner
