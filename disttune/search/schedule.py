@@ -72,7 +72,7 @@ def extra_samples(evidence: Evidence, top_k: int, rounds_done: int, default: int
         pair = np.array([order[0], default])
         ask(pair, max(2 * int(evidence.counts[pair].min()), _LEADER_SAMPLES) if evidence.repeats else 2)
 
-    return np.minimum(wanted, _MAX_SAMPLES) - evidence.counts
+    return np.maximum(np.minimum(wanted, _MAX_SAMPLES) - evidence.counts, 0)  # a caller may have recorded more
 
 
 def _to_confirm(evidence: Evidence, top_k: int, rounds_done: int) -> Ints:

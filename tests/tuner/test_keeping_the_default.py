@@ -1,6 +1,7 @@
 """By how much a rival must win before the default gives way."""
 
 import itertools
+import random
 
 import pytest
 
@@ -48,3 +49,12 @@ def test_a_short_call_is_sampled_until_its_lead_is_on_one_side_of_the_margin(riv
     runner, shifts = Own({"rival": rival_us, -1: 100}), itertools.cycle([0, 1.5, 3, 4.5, 6, 2.25, 3.75])
     runner.body = lambda inputs, tactic: Clock.spend(next(shifts)) or inputs[0] + 1
     assert tune(runner) == winner
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tied_rivals_at_the_margin_end_in_a_pick(seed):
+    noise = random.Random(seed)
+    runner = Own({"a": 96.5, "b": 96.5, "c": 97, -1: 100})
+    runner.body = lambda inputs, tactic: Clock.spend(noise.uniform(0, 2 + seed)) or inputs[0] + 1
+    assert tune(runner) in ("a", "b", "c", -1)
+    assert (stats().tuned, stats().failures) == (1, 0)
