@@ -18,6 +18,7 @@ from disttune.spec import (
 from disttune.spec.runner import OwnRunner
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
+_MEMORY_BOUND_ROWS = 64
 
 Tactic = int | linear_cpu.Tactic | tiles.Tile
 
@@ -56,6 +57,10 @@ class LinearRunner(OwnRunner):
             return functools.partial(prepare_pick(tactic, *inputs), *inputs)
         batch = x[None]  # as models pass it, which costs the others a reshape and a view
         return lambda: run_pick(tactic, batch, weight, bias)[0]
+
+    def host_drift(self, bucket: tuple[int, ...]) -> float:
+        # Once arithmetic bounds them, routines trade places with the load on a shared host, within seconds.
+        return 0.2 if bucket[0] > _MEMORY_BOUND_ROWS else 0.0
 
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])

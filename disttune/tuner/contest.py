@@ -66,7 +66,7 @@ class Contest:
             return give_up(f"preparing it failed: {problem}")
         if self._reuse(openings, timed_by, started):
             return None
-        heat, failures, tried = self._search(timed_by)
+        heat, failures, tried = self._search(timed_by, self._margin(bucket))
         winner = heat.decide()
         failures = {**failures, **heat.failures}
         if winner is None and not heat.complete:
@@ -132,11 +132,18 @@ class Contest:
         self._record(openings, heat, pick, {}, 1, started, holders)
         return True
 
-    def _search(self, timed_by: dict[Candidate, Sequence[int]]) -> tuple[Heat, dict[Candidate, Failure], int]:
+    def _margin(self, bucket: Bucket) -> Margin:
+        runner, device = self._bench.call.runners[0], self._bench.call.device.type
+        if not isinstance(runner, OwnRunner):
+            return NO_MARGIN
+        margin = _OWN_MARGINS.get(device, NO_MARGIN)
+        return margin._replace(share=max(margin.share, runner.host_drift(bucket))) if device == "cpu" else margin
+
+    def _search(
+        self, timed_by: dict[Candidate, Sequence[int]], margin: Margin
+    ) -> tuple[Heat, dict[Candidate, Failure], int]:
         """The heat that decides, with the failures and the number of candidates tried."""
         default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        call = self._bench.call
-        margin = _OWN_MARGINS.get(call.device.type, NO_MARGIN) if isinstance(call.runners[0], OwnRunner) else NO_MARGIN
         heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, margin=margin)
         if self._deals:
             owners = self._bench.context.session.owners.setdefault((self._bench.call.op, self._team.ranks), {})

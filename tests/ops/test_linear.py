@@ -11,6 +11,7 @@ from disttune.ops.linear_cpu import Batched, Blocked
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import CONFIG, MAX_ROWS, RUNNER, bucket_of, buckets_up_to
 from tests.ops.reference import assert_is_linear, operands, strided
+from tests.tuner.scripted import Clock
 
 TACTICS = [-1, "transposed", "matvec", Blocked("columns", 4), Blocked("rows", 2), Batched(8)]
 ONEDNN = ["onednn", "onednn_transposed"] if torch.backends.mkldnn.is_available() else []
@@ -191,6 +192,19 @@ def test_one_call_tunes_all_smaller_buckets_and_they_survive_in_the_file(tuner, 
     with mode(), disttune.autotune(False, tmp_path / "cache.json", strict=True):
         for rows in (x[0], x[:1], x[:2], x[None]):
             assert_is_linear(linear(rows, weight, bias), [rows, weight, bias])
+
+
+def test_many_rows_need_a_larger_lead_on_the_cpu(tuner, monkeypatch):
+    def staged(self, inputs, tactic):
+        return lambda: Clock.spend(1000 if tactic == -1 else 880) or F.linear(*inputs)
+
+    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: [-1, "transposed"])
+    monkeypatch.setattr(type(RUNNER), "as_served", staged)
+    Clock.install(monkeypatch.setattr)
+    with disttune.autotune():
+        linear(*operands(128, 8, 8))
+    picks = {entry.key.shapes[0][0]: entry.tactic for entry in tuner._state.table.in_use()}
+    assert (picks[64], picks[128]) == ("transposed", -1)
 
 
 def test_the_context_chooses_the_strategy():
