@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disttune.integrations.compiler import Op, call_in_graph, is_tracing, trace
+from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
 from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, TRITON, Fp8Runner, default_tactic
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
-from disttune.ops.served import REAL, is_readable
+from disttune.ops.served import REAL, suits_kernels
 from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
 from disttune.tuner import AutoTuner
 
@@ -95,7 +95,10 @@ def _multiply(inputs: list[Any]) -> None:
     else:
         *tensors, backend = inputs
         default_tactic(backend, tensors[1].device, tensors[1].shape)  # an error now, not a failed tuning
-        if all(map(is_readable, tensors)):
+        tactic: Any
+        if torch._C._are_functorch_transforms_active():  # its tensors hide the addresses that cuBLAS's path checks
+            tactic = DEQUANTIZE
+        elif not is_transformed() and suits_kernels(*tensors):
             _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], _CONFIG, inputs)
         else:  # our kernels read memory as it is, so only torch's ops can take these
             _check_not_freed(tensors)

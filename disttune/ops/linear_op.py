@@ -12,9 +12,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
+from disttune.integrations.compiler.modes import may_be_recomputed
 from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, flattened, prepare_pick, run_pick, unflattened
-from disttune.ops.served import REAL, Hits, choose, is_readable, signature_of
+from disttune.ops.served import REAL, Hits, choose, signature_of, suits_kernels
 from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
@@ -41,14 +42,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _SHORTCUT.has_failed and (hit := _HITS.find(signature_of(x, weight, bias))):
-        is_torchs = hit[1] == FALLBACK or not _suits_tactics(x, weight, bias)
+        is_torchs = hit[1] == FALLBACK or not suits_kernels(x, weight, bias)
         return F.linear(x, weight, bias) if is_torchs else run_pick(hit[1], x, weight, bias)
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
     if is_tracing():
         return unflattened(trace(_IN_GRAPH, operands), x)
-    if not _suits_tactics(x, weight, bias):
+    if not suits_kernels(x, weight, bias):
         return F.linear(x, weight, bias)
 
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
@@ -59,16 +60,11 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         _keep(lookup, x, weight, bias)
     elif (tuner := AutoTuner.get()).is_tuning_mode and not tuner._state.benches:
         _SHORTCUT.prepare(x)  # in the warm-up, so that the first request doesn't wait for a compiler
-    if tactic == FALLBACK:
+    if tactic == FALLBACK or (needs_grad and may_be_recomputed()):
         return F.linear(x, weight, bias)
 
     y = _Differentiable.apply(*operands, tactic) if needs_grad else RUNNER.forward(operands, tactic=tactic)
     return unflattened(y, x)
-
-
-def _suits_tactics(*operands: Tensor | None) -> bool:
-    """A dispatch mode, such as a count of FLOPs, wouldn't see our kernels."""
-    return not torch._C._len_torch_dispatch_stack() and all(t is None or is_readable(t) for t in operands)
 
 
 def _keep(hit: Lookup, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -15,8 +15,13 @@ from disttune.tuner.memo import call_signature, remember
 REAL = (Tensor, torch.nn.Parameter)
 
 
-def is_readable(t: Tensor) -> bool:
-    """Whether our kernels can take a dense `t` on the CPU or a GPU. Offloading frees a tensor's memory in place."""
+def suits_kernels(*operands: Tensor | None) -> bool:
+    """For dense tensors, outside transforms. A dispatch mode, such as a count of FLOPs, wouldn't see our kernels."""
+    return not torch._C._len_torch_dispatch_stack() and all(t is None or _is_readable(t) for t in operands)
+
+
+def _is_readable(t: Tensor) -> bool:
+    """Offloading frees a tensor's memory in place."""
     return type(t) in REAL and not t.is_neg() and t.data_ptr() > t.storage_offset() * t.itemsize
 
 

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import disttune
 from disttune.ops import bmm_fp8
@@ -132,3 +134,26 @@ def test_a_compiled_call_runs_the_eager_pick(tuner, device):
     compiled(*inputs, torch.bfloat16, out)
     assert torch.equal(out, expected)
     assert (tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses) == (2, 0)
+
+
+@on_each_device
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_transforms_tracers_and_modes_get_torchs_own_ops(tuner, monkeypatch, device, is_tuned):
+    a, b, *scales = inputs = fp8_operands(1, 4, 32, 64, device)
+    other = a.view(torch.uint8).flip(1).view(FP8)
+    one = torch.ones(1, 4, 32, device=device)
+
+    def product(a):
+        return bmm_fp8(a, b, *scales, torch.float32)
+
+    if is_tuned:
+        listed = type(RUNNER).get_valid_tactics
+        monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: listed(*args)[1:2])  # a kernel of ours
+        with disttune.autotune():
+            product(a)
+    assert_is_bmm(torch.func.grad(lambda s: (product(a) * s).sum())(one), inputs, torch.float32)
+    assert_is_bmm(torch.func.jvp(lambda s: product(a) * s, (one,), (one,))[1], inputs, torch.float32)
+    assert_is_bmm(make_fx(product)(a)(other), [other, b, *scales], torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        product(a)
+    assert counter.get_total_flops() == 2 * 4 * 32 * 64

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import disttune
 from disttune.ops import linear
@@ -153,6 +154,18 @@ def test_second_derivatives_and_changing_the_result_in_place(pick, tactic):
     pick(tactic)
     inputs = [t.requires_grad_() for t in operands(1, 5, 2, torch.float64)]
     assert torch.autograd.gradgradcheck(lambda *args: linear(*args).sigmoid_(), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("picks", [(-1, "transposed"), ("transposed", -1)], ids=str)
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_checkpoint_has_the_right_gradients_when_the_pick_changes(pick, picks, is_frozen):
+    x, weight, bias = operands(4, 4, 4)  # square, so that torch can't tell the saved tensors apart
+    leaves = [t.requires_grad_() for t in ([x] if is_frozen else [x, weight, bias])]
+    pick(picks[0])
+    y = checkpoint(lambda x: linear(x, weight, bias).sin(), x, use_reentrant=False)
+    pick(picks[1])
+    actual, expected = (torch.autograd.grad(result.sum(), leaves) for result in (y, F.linear(x, weight, bias).sin()))
+    torch.testing.assert_close(actual, expected)
 
 
 def test_function_transforms_and_forward_mode(pick):

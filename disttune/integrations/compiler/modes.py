@@ -43,6 +43,11 @@ def _has_proxy_mode() -> bool:
     return torch._C._is_torch_function_mode_enabled() and torch._ops._get_dispatch_mode_pre_dispatch(_PROXY) is not None
 
 
+def may_be_recomputed() -> bool:
+    """A checkpoint runs a call twice, and takes the tensors saved by one run for the other's. The pick may change."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def is_inside_compiler() -> bool:
     """A compiler runs an op on real tensors when it folds constants."""
     return TracingContext.try_get() is not None

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from disttune.integrations.compiler import LOOK_UP, Op, is_tracing, is_transformed, needs_grad, trace, with_gradients
-from disttune.integrations.compiler.modes import autocast_state, without_guards
+from disttune.integrations.compiler.modes import autocast_state, may_be_recomputed, without_guards
 from disttune.integrations.compiler.op import Formula
 from disttune.integrations.decorator.options import adapted
 from disttune.integrations.decorator.parameters import Parameters
@@ -54,6 +54,8 @@ class FunctionOp(Op):
             return trace(self, values, tactic)
         if tactic is LOOK_UP:
             tactic, default = self._choose(values)
+            if may_be_recomputed() and self.formula is None and needs_grad(values):
+                tactic = default
         else:
             default = self._runner.listed_for(values)[0]
         # Autograd can follow the default as it runs, which saves running it again.

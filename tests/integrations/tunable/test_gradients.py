@@ -1,7 +1,9 @@
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
+from disttune import AutoTuner
 from tests.integrations.tunable.ops import slow_or_fast, spend, tuned
 
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -198,3 +200,21 @@ def test_a_weight_that_autocast_has_cast_for_a_trial_or_a_pick_still_gets_its_gr
         y = tuned(product, x, w) + x @ w
     y.sum().backward()
     assert torch.equal(w.grad, torch.full((3, 3), 4.0))
+
+
+@pytest.mark.parametrize("first", ["a miss", "a hit"])
+def test_a_checkpoint_has_the_right_gradients_when_the_pick_changes(first):
+    @slow_or_fast()
+    def project(x, weight, *, tactic):
+        return hidden(tactic, x @ weight.t())
+
+    x, weight = inputs = leaves((3, 3), (3, 3))
+    if first == "a hit":
+        tuned(project, *inputs)
+    y = checkpoint(lambda *args: project(*args).sin(), *inputs, use_reentrant=False)
+    if first == "a hit":
+        AutoTuner.get().clear_cache()
+    else:
+        tuned(project, *inputs)
+    actual, expected = (torch.autograd.grad(result.sum(), inputs) for result in (y, (x @ weight.t()).sin()))
+    torch.testing.assert_close(actual, expected)
