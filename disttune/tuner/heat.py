@@ -73,6 +73,7 @@ class Heat:
         self._verified: dict[Candidate, str | None] = {}
         self._samples_us: dict[Candidate, dict[int, list[float]]] = {}
         self._race = Race(0)
+        self._margin_rounds: list[int] = []
 
     def enter(self, timed_by: Mapping[Candidate, Sequence[int]], *, whatever_it_takes: bool = False) -> None:
         """Launch new candidates once, in order, for as long as the budget lasts."""
@@ -154,6 +155,7 @@ class Heat:
     def _restart(self) -> None:
         default = None if self._default is None else self._entrants.get(self._default)
         self._race = Race(len(self._entrants), top_k=self.top_k, default=default)
+        self._margin_rounds = [] if self._margin == NO_MARGIN else list(_MARGIN_ROUNDS)
         self._samples_us = defaultdict(lambda: defaultdict(list))
         for candidate, failure in self.failures.items():
             self.disqualify(candidate, failure)
@@ -205,14 +207,18 @@ class Heat:
     def _settle_margin(self) -> None:
         """The race ends once the leader is faster, which may be before it is known by how much."""
         default = None if self._default is None else self._entrants.get(self._default)
-        for pairs in _MARGIN_ROUNDS if self._margin != NO_MARGIN else ():
+        while self._margin_rounds:
             ranking = self._race.ranking()
-            if default not in ranking[1:] or self.deadline.passed():
+            if default not in ranking[1:]:
                 return
             spare_us, error_us = self._lead_over_margin(ranking[0], default)
             is_cheap = self._race.measurement(default, None).median_us < _MARGIN_ROUNDS_BELOW_US
             if abs(spare_us) >= error_us or not is_cheap or not self._race.clearly_faster(ranking[0], default):
                 return
+            if self.deadline.passed():
+                self.complete = False
+                return
+            pairs = self._margin_rounds.pop(0)
             batch = [ranking[0], default, default, ranking[0]] * (pairs // 2)  # each follows both equally often
             self._race.record(batch, self._sample(batch))
             self.run_race()

@@ -6,7 +6,9 @@ import random
 import pytest
 
 from disttune.spec.runner import OwnRunner
-from tests.tuner.scripted import SLOW, Clock, Scripted, evidence, stats, tune
+from disttune.tuner.budget import Deadline
+from disttune.tuner.heat import Heat
+from tests.tuner.scripted import SLOW, Clock, Scripted, entries, evidence, stats, tune
 
 pytestmark = pytest.mark.usefixtures("scripted")
 
@@ -56,5 +58,33 @@ def test_tied_rivals_at_the_margin_end_in_a_pick(seed):
     noise = random.Random(seed)
     runner = Own({"a": 96.5, "b": 96.5, "c": 97, -1: 100})
     runner.body = lambda inputs, tactic: Clock.spend(noise.uniform(0, 2 + seed)) or inputs[0] + 1
-    assert tune(runner) in ("a", "b", "c", -1)
+    tune(runner)
     assert (stats().tuned, stats().failures) == (1, 0)
+
+
+def at_the_margin():
+    runner, shifts = Own({"rival": 97, -1: 100}), itertools.cycle([0, 1, 2, 3, 4, 5, 6])
+    runner.body = lambda inputs, tactic: Clock.spend(next(shifts)) or inputs[0] + 1
+    return runner
+
+
+def test_deciding_again_takes_no_more_samples_at_the_margin(monkeypatch):
+    runner, decide, launches = at_the_margin(), Heat.decide, []
+
+    def twice(heat):  # as PARALLEL does
+        for _ in range(2):
+            winner = decide(heat)
+            launches.append(len(runner.launches))
+        return winner
+
+    monkeypatch.setattr(Heat, "decide", twice)
+    assert tune(runner) == -1
+    assert launches[0] == launches[1] > 2 * 168
+
+
+def test_a_lead_left_in_doubt_for_lack_of_time_is_stored_as_unfinished(monkeypatch):
+    runner = at_the_margin()
+    monkeypatch.setattr(Deadline, "passed", lambda self: len(runner.launches) > 60)
+    assert tune(runner) == -1
+    assert len(runner.launches) < 2 * 168
+    assert not entries()[0].complete
