@@ -57,20 +57,38 @@ def load(recipe: Recipe) -> ModuleType:
     linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
     command = [*compiler, *(str(file) for file in files if file.suffix != ".h"), *flags, *linking]
     kept = None if (store := _store()) is None else store / name
-    with tempfile.TemporaryDirectory(prefix="disttune-", ignore_cleanup_errors=True) as folder:
-        # Each process loads a copy. On a network file system, replacing a file can crash a process that has it mapped.
-        library = Path(folder) / name
-        with contextlib.suppress(OSError, ImportError):
-            # Loading a damaged library could crash too, so a kept one ends with its digest.
-            if kept is not None and (data := kept.read_bytes()) == _sealed(data[:-_SEAL_BYTES]):
-                library.write_bytes(data[:-_SEAL_BYTES])
-                return _import(recipe.name, library)
-        _run([*command, "-o", str(library)])
-        module = _import(recipe.name, library)
-        if kept is not None:
-            with contextlib.suppress(OSError):
-                write_atomically(kept, kept, _sealed(library.read_bytes()), None)
-        return module
+    with contextlib.suppress(OSError, ImportError):
+        # Loading a damaged library could crash, so a kept one ends with its digest.
+        if kept is not None and (data := kept.read_bytes()) == _sealed(data[:-_SEAL_BYTES]):
+            return _load_copy(recipe.name, data[:-_SEAL_BYTES], store)
+    with _temporary_folder() as folder:
+        _run([*command, "-o", str(library := Path(folder) / name)])
+        data = library.read_bytes()
+    module = _load_copy(recipe.name, data, store)
+    if kept is not None:
+        with contextlib.suppress(OSError):
+            write_atomically(kept, kept, _sealed(data), None)
+    return module
+
+
+def _load_copy(name: str, data: bytes, store: Path | None) -> ModuleType:
+    """On a network file system, replacing a kept file could crash a process that has it mapped."""
+
+    def load_in(parent: Path | None) -> ModuleType:
+        with _temporary_folder(parent) as folder:
+            (library := Path(folder) / f"{name}.so").write_bytes(data)
+            return _import(name, library)
+
+    try:
+        return load_in(None)
+    except ImportError:  # as when the temporary folder is mounted noexec
+        if store is None:
+            raise
+        return load_in(store)
+
+
+def _temporary_folder(parent: Path | None = None) -> contextlib.AbstractContextManager[str]:
+    return tempfile.TemporaryDirectory(prefix="disttune-", dir=parent, ignore_cleanup_errors=True)
 
 
 def _sealed(data: bytes) -> bytes:

@@ -77,6 +77,24 @@ def test_without_a_private_folder_nothing_is_kept(folder, monkeypatch, fault):
     assert not list(folder.rglob("*.so"))
 
 
+def test_a_temporary_folder_that_forbids_running_code_is_not_needed(folder, monkeypatch):
+    real_import = extensions._import
+
+    def refusing(name, library):
+        if library.is_relative_to(folder / "tmp"):
+            raise ImportError("failed to map segment from shared object")
+        return real_import(name, library)
+
+    monkeypatch.setattr(extensions, "_import", refusing)
+    assert [extensions.load(RECIPE).answer() for _ in range(2)] == [1, 1]
+    assert builds(folder) == 1
+    assert [path.suffix for path in (folder / "cache/disttune").iterdir()] == [".so"]
+
+    (folder / "cache/disttune").chmod(0o777)
+    with pytest.raises(extensions.BUILD_ERRORS, match="failed to map"):
+        extensions.load(RECIPE)
+
+
 def test_the_compiler_says_what_is_missing(folder):
     (folder / "tiny.h").write_text("#include <no_such_header.h>")
     with pytest.raises(extensions.BUILD_ERRORS, match="no_such_header"):
