@@ -30,7 +30,7 @@ _BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its con
 class Fp8Runner(OwnRunner):
     """Takes `[a, b, a_scale, b_scale, out, backend]`, and writes the contiguous `out`."""
 
-    version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 3  # Raise it when a tactic's code changes, since stored times then no longer hold.
     is_repeatable = True
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[int | Tactic]:
@@ -53,7 +53,7 @@ class Fp8Runner(OwnRunner):
         elif tactic == CUBLAS:
             _cublas(a, b, a_scale, b_scale, out)
         elif tactic == DEQUANTIZE:
-            _dequantized(a, b, a_scale * b_scale, out)
+            _scaled_product(a.float(), b.float(), a_scale * b_scale, out)
         elif tactic == native.NATIVE:
             native.scaled_bmm(a, b.mT, a_scale.item() * b_scale.item(), out)
             increment_version(out)
@@ -113,10 +113,12 @@ def _aligned(t: Tensor) -> Tensor:
     return t if fits else t.clone(memory_format=torch.contiguous_format)
 
 
-def _dequantized(a: Tensor, b: Tensor, scale: Tensor, out: Tensor) -> None:
-    # Autocast leaves a call with `out` alone. In float16 the unscaled sums would overflow.
-    product = torch.bmm(a.float(), b.float(), out=torch.empty_like(out, dtype=torch.float32))
-    torch.mul(product, scale, out=out)
+def _scaled_product(left: Tensor, right: Tensor, scale: Tensor, out: Tensor) -> None:
+    """Of float32 operands. The unscaled sums would overflow in float16, but a buffer for them costs page faults."""
+    holds_sums = out.dtype == torch.float32 and out.is_contiguous()
+    sums = out if holds_sums else out.new_empty(out.shape, dtype=torch.float32)
+    torch.bmm(left, right, out=sums)  # autocast leaves a call with `out` alone
+    torch.mul(sums, scale, out=out)
 
 
 def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, transposed: bool) -> None:
@@ -130,9 +132,10 @@ def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, tran
         for start in range(0, n, columns):
             block = slice(start, start + columns)
             right = _shifted(b[some, :, block].mT)
-            operands = (right, left[some].mT) if transposed else (left[some], right.mT)
-            product = torch.bmm(*operands, out=left.new_empty(0))
-            torch.mul(product.mT if transposed else product, scale, out=out[some, :, block])
+            if transposed:
+                _scaled_product(right, left[some].mT, scale, out[some, :, block].mT)
+            else:
+                _scaled_product(left[some], right.mT, scale, out[some, :, block])
 
 
 def _shifted(t: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import disttune
@@ -56,6 +57,26 @@ def test_every_tactic_is_right(device, shape, dtype):
     inputs = fp8_operands(*shape, device)
     results = [assert_is_bmm(out, inputs, dtype, tactic) for tactic, out in every_tactic(inputs, dtype)]
     assert len(results) >= 3
+
+
+@pytest.mark.parametrize("shape", [(2, 131, 40, 72), (3, 1, 300, 1040), (2, 300, 1, 64)], ids=str)
+def test_every_tactic_overwrites_a_float32_result_and_its_nans(shape):
+    inputs = fp8_operands(*shape, "cpu")
+    call = [*inputs, torch.empty(shape[:3]), "auto"]
+    tactics = RUNNER.get_valid_tactics(call, None)
+    assert "native" in tactics
+    for tactic in tactics:
+        call[4].fill_(torch.nan)
+        RUNNER(call, tactic=tactic)
+        assert_is_bmm(call[4], inputs, torch.float32, tactic)
+
+
+@pytest.mark.parametrize("tactic", ["dequantize", "shift"])
+def test_a_float32_result_takes_no_second_buffer(tactic):
+    inputs, out = fp8_operands(1, 256, 256, 16, "cpu"), torch.empty(1, 256, 256)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        RUNNER([*inputs, out, "auto"], tactic=tactic)
+    assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < out.nbytes
 
 
 def test_every_number_is_converted_exactly():
