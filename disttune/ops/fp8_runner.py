@@ -24,6 +24,7 @@ Tactic = str | tiles.Tile
 _ALL_ROUND_TILE = tiles.Tile(64, 64, 64, warps=4, stages=6)
 _SHIFTED_SCALE = 256.0  # the exponent's bias is 7 in e4m3 and 15 in float16
 _SHIFTED_NAN = 480.0 / _SHIFTED_SCALE
+_PLAIN_SCALES = (1e-20, 1e20)  # a BLAS may scale an operand first, and it skips the product, NaNs and all, for 0
 _BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its conversion to its product
 
 
@@ -115,10 +116,13 @@ def _aligned(t: Tensor) -> Tensor:
 
 def _scaled_product(left: Tensor, right: Tensor, scale: Tensor, out: Tensor) -> None:
     """Of float32 operands. The unscaled sums would overflow in float16, but a buffer for them costs page faults."""
-    holds_sums = out.dtype == torch.float32 and out.is_contiguous()
-    sums = out if holds_sums else out.new_empty(out.shape, dtype=torch.float32)
+    sums = out if _holds_sums(out) else out.new_empty(out.shape, dtype=torch.float32)
     torch.bmm(left, right, out=sums)  # autocast leaves a call with `out` alone
     torch.mul(sums, scale, out=out)
+
+
+def _holds_sums(out: Tensor) -> bool:
+    return out.dtype == torch.float32 and out.is_contiguous()
 
 
 def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, transposed: bool) -> None:
@@ -127,15 +131,19 @@ def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, tran
     columns = min(n, max(_BLOCK_ELEMENTS // k, m, 16))
     matrices = max(_BLOCK_ELEMENTS // (k * columns), 1)
     left, scale = _shifted(a), scale * _SHIFTED_SCALE**2
+    factor = scale.item()
+    blas_scales = _PLAIN_SCALES[0] < abs(factor) < _PLAIN_SCALES[1]
     for first in range(0, batch, matrices):
         some = slice(first, first + matrices)
         for start in range(0, n, columns):
             block = slice(start, start + columns)
-            right = _shifted(b[some, :, block].mT)
+            right, result = _shifted(b[some, :, block].mT), out[some, :, block]
             if transposed:
-                _scaled_product(right, left[some].mT, scale, out[some, :, block].mT)
+                _scaled_product(right, left[some].mT, scale, result.mT)
+            elif blas_scales and _holds_sums(result):  # saves a pass over the result
+                result.baddbmm_(left[some], right.mT, beta=0, alpha=factor)
             else:
-                _scaled_product(left[some], right.mT, scale, out[some, :, block])
+                _scaled_product(left[some], right.mT, scale, result)
 
 
 def _shifted(t: Tensor) -> Tensor:

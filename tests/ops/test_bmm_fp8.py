@@ -59,7 +59,7 @@ def test_every_tactic_is_right(device, shape, dtype):
     assert len(results) >= 3
 
 
-@pytest.mark.parametrize("shape", [(2, 131, 40, 72), (3, 1, 300, 1040), (2, 300, 1, 64)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 131, 40, 72), (3, 1, 300, 1040), (2, 300, 1, 64), (2, 3, 5, 7)], ids=str)
 def test_every_tactic_overwrites_a_float32_result_and_its_nans(shape):
     inputs = fp8_operands(*shape, "cpu")
     call = [*inputs, torch.empty(shape[:3]), "auto"]
@@ -77,6 +77,15 @@ def test_a_float32_result_takes_no_second_buffer(tactic):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         RUNNER([*inputs, out, "auto"], tactic=tactic)
     assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < out.nbytes
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5, 1e-30, 1e30, torch.inf, torch.nan])
+def test_every_tactic_takes_any_scale_and_keeps_nans(scale):
+    a, b = torch.full((1, 32, 64), 2.0), torch.ones(1, 48, 64).mT
+    a[0, 0, 0] = torch.nan
+    inputs = [a.to(FP8), b.to(FP8), torch.tensor(scale), torch.tensor(1.0)]
+    for tactic, out in every_tactic(inputs, torch.float32):
+        torch.testing.assert_close(out, a @ b * scale, rtol=1e-6, atol=0, equal_nan=True, msg=str(tactic))
 
 
 def test_every_number_is_converted_exactly():
