@@ -58,7 +58,7 @@ def test_tied_rivals_at_the_margin_end_in_a_pick(seed):
     noise = random.Random(seed)
     runner = Own({"a": 96.5, "b": 96.5, "c": 97, -1: 100})
     runner.body = lambda inputs, tactic: Clock.spend(noise.uniform(0, 2 + seed)) or inputs[0] + 1
-    tune(runner)
+    assert tune(runner) in ("a", "b", "c", -1)
     assert (stats().tuned, stats().failures) == (1, 0)
 
 
