@@ -13,11 +13,11 @@ FP8 = torch.float8_e4m3fn
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def every_tactic(inputs, dtype):
+def every_tactic(inputs, dtype, stale=7):
     a, b, *_ = inputs
     out = a.new_empty((*a.shape[:2], b.shape[2]), dtype=dtype)
     for tactic in RUNNER.get_valid_tactics([*inputs, out, "auto"], None):
-        RUNNER([*inputs, out.fill_(7), "auto"], tactic=tactic)
+        RUNNER([*inputs, out.fill_(stale), "auto"], tactic=tactic)
         yield tactic, out
 
 
@@ -61,14 +61,11 @@ def test_every_tactic_is_right(device, shape, dtype):
 
 @pytest.mark.parametrize("shape", [(2, 131, 40, 72), (3, 1, 300, 1040), (2, 300, 1, 64), (2, 3, 5, 7)], ids=str)
 def test_every_tactic_overwrites_a_float32_result_and_its_nans(shape):
-    inputs = fp8_operands(*shape, "cpu")
-    call = [*inputs, torch.empty(shape[:3]), "auto"]
-    tactics = RUNNER.get_valid_tactics(call, None)
+    inputs, tactics = fp8_operands(*shape, "cpu"), []
+    for tactic, out in every_tactic(inputs, torch.float32, stale=torch.nan):
+        assert_is_bmm(out, inputs, torch.float32, tactic)
+        tactics.append(tactic)
     assert "native" in tactics
-    for tactic in tactics:
-        call[4].fill_(torch.nan)
-        RUNNER(call, tactic=tactic)
-        assert_is_bmm(call[4], inputs, torch.float32, tactic)
 
 
 @pytest.mark.parametrize("tactic", ["dequantize", "shift"])
