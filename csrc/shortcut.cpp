@@ -1,4 +1,4 @@
-// Recognises a call of `linear` that is like an earlier hit, and runs it. `ops/shortcut.py` decides what is kept.
+// Recognises a call that is like an earlier hit, and runs it. Each op loads its own copy, and decides what is kept.
 // A product empties the CPU's caches, so each function that this called would cost up to a microsecond. It calls few.
 
 #include "references.h"
@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr size_t MAX_WORDS = 32;  // enough for an x of 8 dimensions
+constexpr size_t MAX_WORDS = 40;  // enough for `bmm_fp8`, and for `linear` with an x of 12 dimensions
 constexpr size_t MAX_HITS = 4096;
 
 // Dispatch keys tell layouts and negated views apart, and on the thread autocast, modes, `torch.func` and tracing.
@@ -49,15 +49,13 @@ union Kept {
     ~Kept() {}  // a thread may still be serving while the process exits
 } kept;
 
-PyObject *long_way, *tensor_type, *parameter_type;
+PyObject *long_way, *tensor_type, *parameter_type, *dtype_type;
 Py_ssize_t count_offset;
 
 // Torch's header for this takes several times as long to compile as all the rest, so `start` checks it instead.
 const c10::TensorImpl *impl_of(PyObject *tensor) { return *reinterpret_cast<c10::TensorImpl **>(tensor + 1); }
 
 bool add_tensor(Signature &signature, PyObject *value) {
-    PyObject *type = reinterpret_cast<PyObject *>(Py_TYPE(value));
-    if (type != tensor_type && type != parameter_type) return false;
     const c10::TensorImpl *tensor = impl_of(value);
     const c10::DispatchKeySet keys = tensor->key_set();
     if (!keys.has(c10::DispatchKey::Dense) || tensor->is_nested() || tensor->has_symbolic_sizes_strides()) return false;
@@ -66,19 +64,31 @@ bool add_tensor(Signature &signature, PyObject *value) {
     if (signature.length + 2 + 2 * sizes.size() > MAX_WORDS) return false;
     const bool needs_grad = c10::GradMode::is_enabled() && tensor->requires_grad();
     const uint64_t dtype = uint8_t(tensor->dtype().toScalarType()), index = uint16_t(tensor->device().index());
+    signature.add(sizes.size() << 32 | index << 16 | dtype << 8 | needs_grad << 1 | 1);
     signature.add(keys.raw_repr());
-    signature.add(sizes.size() << 32 | index << 16 | dtype << 8 | needs_grad);
     for (size_t i = 0; i < sizes.size(); i++) signature.add(sizes[i]), signature.add(strides[i]);
     return true;
 }
 
+// A tensor's first word is odd, and the word of anything else is even. A float counts by its type alone.
+bool add_operand(Signature &signature, PyObject *value) {
+    PyObject *type = reinterpret_cast<PyObject *>(Py_TYPE(value));
+    if (type == tensor_type || type == parameter_type) return add_tensor(signature, value);
+    if (signature.length == MAX_WORDS) return false;
+    if (value == Py_None || type == dtype_type) signature.add(reinterpret_cast<uintptr_t>(value));
+    else if (PyFloat_CheckExact(value)) signature.add(reinterpret_cast<uintptr_t>(type));
+    else if (PyUnicode_CheckExact(value)) signature.add(uint64_t(PyObject_Hash(value)) << 1);
+    else return false;
+    return true;
+}
+
 // False for a call that has no signature. The long way then reports what is wrong with it, if anything.
-bool sign(Signature &signature, PyObject *const *operands) try {
+bool sign(Signature &signature, PyObject *const *operands, Py_ssize_t count) try {
     const auto thread = c10::impl::tls_local_dispatch_key_set();
     signature.add(thread.included_.raw_repr());
     signature.add(thread.excluded_.raw_repr());
-    for (int i = 0; i < (operands[2] == Py_None ? 2 : 3); i++)
-        if (!add_tensor(signature, operands[i])) return false;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!add_operand(signature, operands[i])) return false;
     return true;
 } catch (const std::exception &) {
     return false;
@@ -94,7 +104,7 @@ bool count_hit(PyObject *stats) {
 
 PyObject *serve(PyObject *, PyObject *const *operands, Py_ssize_t count) {
     Signature signature;
-    const auto found = count == 3 && sign(signature, operands) ? kept.hits.find(signature) : kept.hits.end();
+    const auto found = sign(signature, operands, count) ? kept.hits.find(signature) : kept.hits.end();
     if (found == kept.hits.end()) return PyObject_Vectorcall(long_way, operands, count, nullptr);
     // Owned, because any Python code may drop the hit.
     OWNED run = Py_NewRef(found->second.run);
@@ -116,13 +126,14 @@ PyObject *forget(PyObject *, PyObject *) {
 }
 
 PyObject *keep(PyObject *, PyObject *args) {
-    PyObject *operands[3];
+    PyObject *operands;
     Hit hit;
-    if (!PyArg_ParseTuple(args, "OOOOOO", operands, operands + 1, operands + 2, &hit.run, &hit.veto, &hit.stats))
-        return nullptr;
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &operands, &hit.run, &hit.veto, &hit.stats)) return nullptr;
+    Signature signature{};
+    if (!sign(signature, PySequence_Fast_ITEMS(operands), PyTuple_GET_SIZE(operands))) Py_RETURN_NONE;
     if (kept.hits.size() >= MAX_HITS) Py_DECREF(forget(nullptr, nullptr));
     try {
-        if (Signature signature{}; sign(signature, operands) && kept.hits.emplace(signature, hit).second)
+        if (kept.hits.emplace(signature, hit).second)
             for (PyObject *part : {hit.run, hit.veto, hit.stats}) Py_INCREF(part);
     } catch (const std::bad_alloc &) {
         return PyErr_NoMemory();
@@ -131,16 +142,16 @@ PyObject *keep(PyObject *, PyObject *args) {
 }
 
 PyObject *start(PyObject *, PyObject *args) {
-    PyObject *function, *slot, *tensor, *parameter, *sample;
+    PyObject *function, *slot, *tensor, *parameter, *dtype, *sample;
     unsigned long long address;
-    PyTypeObject *slot_type = &PyMemberDescr_Type;
-    if (!PyArg_ParseTuple(args, "OO!OOOK", &function, slot_type, &slot, &tensor, &parameter, &sample, &address))
+    PyTypeObject *member = &PyMemberDescr_Type;
+    if (!PyArg_ParseTuple(args, "OO!OOOOK", &function, member, &slot, &tensor, &parameter, &dtype, &sample, &address))
         return nullptr;
     if (reinterpret_cast<uintptr_t>(impl_of(sample)) != address)
         return PyErr_Format(PyExc_ImportError, "this version of torch lays its tensors out in an unknown way");
     count_offset = reinterpret_cast<PyMemberDescrObject *>(slot)->d_member->offset;
     Py_XSETREF(long_way, Py_NewRef(function));
-    tensor_type = Py_NewRef(tensor), parameter_type = Py_NewRef(parameter);
+    tensor_type = Py_NewRef(tensor), parameter_type = Py_NewRef(parameter), dtype_type = Py_NewRef(dtype);
     Py_RETURN_NONE;
 }
 

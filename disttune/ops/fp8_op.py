@@ -1,21 +1,23 @@
 """`bmm_fp8`: checks a call, and gives it the one form that the tactics take."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
-from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, TRITON, Fp8Runner, default_tactic
+from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, RUNNER, TRITON, default_tactic, prepare_pick
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
-from disttune.ops.served import REAL, suits_kernels
+from disttune.ops.served import REAL, choose, signature_of, suits_kernels
+from disttune.ops.shortcut import Call, Shortcut, is_dual
 from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
-from disttune.tuner import AutoTuner
+from disttune.tuner.lookup import Lookup
 
 OP_NAME = "disttune::bmm_fp8"
-RUNNER = Fp8Runner()
 
 _CONFIG = TuningConfig(
     dynamic_tensor_specs=(DynamicTensorSpec((0, 4), (1, 1), buckets_up_to, bucket_of),),
@@ -25,6 +27,7 @@ _CONFIG = TuningConfig(
 _NAMES = ("a", "b", "a_scale", "b_scale", "out", "backend")
 _BACKENDS = (AUTO, CUBLAS, TRITON, DEQUANTIZE)
 _RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_OUT_REQUIRES_GRAD = "out requires a gradient, but bmm_fp8 has none"
 
 
 def bmm_fp8(
@@ -40,6 +43,13 @@ def bmm_fp8(
 
     It tunes inside `autotune()`, among the tactics of `backend`. It has no gradient.
     """
+    if is_dynamo_compiling():
+        return _check_and_run(a, b, a_scale, b_scale, dtype, out, backend)
+    return _SHORTCUT.serve(a, b, a_scale, b_scale, dtype, out, backend)
+
+
+def _check_and_run(*call: Any) -> Tensor:
+    a, b, a_scale, b_scale, dtype, out, backend = call
     shape = _result_shape(a, b)
     if dtype not in _RESULT_DTYPES:
         raise TypeError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
@@ -51,13 +61,13 @@ def bmm_fp8(
     elif not isinstance(out, Tensor) or (out.shape, out.dtype, out.device) != (shape, dtype, a.device):
         raise ValueError(f"out must be {list(shape)} of {dtype} on {a.device}, not {_described(out)}")
     elif out.requires_grad:
-        raise ValueError("out requires a gradient, but bmm_fp8 has none")
+        raise ValueError(_OUT_REQUIRES_GRAD)
 
     if a.numel() == 0 or b.numel() == 0:
         return out.zero_()
     result = out if out.is_contiguous() else a.new_empty(shape, dtype=dtype)
-    _multiply([*(t.detach() if t.requires_grad else t for t in (a, b, *scales)), result, backend])
-    return out if result is out else out.copy_(result)
+    _multiply([*(t.detach() if t.requires_grad else t for t in (a, b, *scales)), result, backend], call)
+    return cast(Tensor, out if result is out else out.copy_(result))
 
 
 def _result_shape(a: Tensor, b: Tensor) -> tuple[int, int, int]:
@@ -87,8 +97,9 @@ def _described(value: Any) -> str:
     return type(value).__name__
 
 
-def _multiply(inputs: list[Any]) -> None:
-    if torch.compiler.is_dynamo_compiling():
+def _multiply(inputs: list[Any], call: tuple[Any, ...] | None = None) -> None:
+    """`call` has the arguments as the user gave them, unless a compiled graph is running."""
+    if is_dynamo_compiling():
         call_in_graph(_REFERENCE, tuple(inputs), {})
     elif is_tracing():
         trace(_IN_GRAPH, inputs)
@@ -99,11 +110,36 @@ def _multiply(inputs: list[Any]) -> None:
         if torch._C._are_functorch_transforms_active():  # its tensors hide the addresses that cuBLAS's path checks
             tactic = DEQUANTIZE
         elif not is_transformed() and suits_kernels(*tensors):
-            _, tactic = AutoTuner.get().choose_one(OP_NAME, [RUNNER], _CONFIG, inputs)
+            tactic, hit = choose(OP_NAME, RUNNER, _CONFIG, inputs)
+            if call is not None:
+                _keep(hit, call, inputs)
         else:  # our kernels read memory as it is, so only torch's ops can take these
             _check_not_freed(tensors)
             tactic = DEQUANTIZE if backend == TRITON else FALLBACK
         RUNNER.forward(inputs, tactic=tactic)
+
+
+def _keep(hit: Lookup | None, call: tuple[Any, ...], inputs: list[Any]) -> None:
+    a, _, a_scale, b_scale, _, out, _ = call
+    if hit is None:
+        _SHORTCUT.prepare_in_warm_up(a)
+    elif (
+        _SHORTCUT.prepare(a)
+        and (out is None or out.is_contiguous())
+        and signature_of(*(value for value in call if isinstance(value, Tensor))) is not None
+    ):
+        run = prepare_pick(hit.tactic, inputs, allocates=out is None)
+        if out is not None or a_scale is not inputs[2] or b_scale is not inputs[3]:
+            run = functools.partial(_adapted, run)
+        _SHORTCUT.keep(call, hit, run, is_dual)
+
+
+def _adapted(run: Call, *call: Any) -> Tensor:
+    """What a repeated call may still need. Without gradients, the shortcut doesn't see which tensors require one."""
+    a, b, a_scale, b_scale, dtype, out, backend = call
+    if out is not None and out.requires_grad:
+        raise ValueError(_OUT_REQUIRES_GRAD)
+    return run(a, b, _scale(a_scale, "a_scale", a), _scale(b_scale, "b_scale", a), dtype, out, backend)
 
 
 def _check_not_freed(tensors: Sequence[Tensor]) -> None:
@@ -131,5 +167,6 @@ class _InGraph(Op):
         pass
 
 
+_SHORTCUT = Shortcut(OP_NAME, _check_and_run)
 _IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), _NAMES, positional=6)
 _REFERENCE = _IN_GRAPH.reference

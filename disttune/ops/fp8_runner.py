@@ -70,6 +70,30 @@ class Fp8Runner(OwnRunner):
         return native.can_run(tactic)
 
 
+RUNNER = Fp8Runner()
+
+
+def prepare_pick(tactic: Any, inputs: Sequence[Any], *, allocates: bool) -> Callable[..., Tensor]:
+    """The quickest way to run `tactic` on inputs like these, outside autocast. It takes `bmm_fp8`'s arguments."""
+    a, b, *_, out, backend = inputs
+    if tactic == FALLBACK:
+        tactic = default_tactic(backend, a.device, b.shape)
+    if tactic == DEQUANTIZE and allocates and out.dtype == torch.float32:
+        return _dequantized
+    return functools.partial(_run_pick, tactic, tuple(out.shape))
+
+
+def _run_pick(tactic: Tactic, shape: tuple[int, ...], *call: Any) -> Tensor:
+    a, b, a_scale, b_scale, dtype, out, backend = call
+    result: Tensor = a.new_empty(shape, dtype=dtype) if out is None else out
+    RUNNER.forward((a, b, a_scale, b_scale, result, backend), tactic=tactic)
+    return result
+
+
+def _dequantized(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *_: Any) -> Tensor:
+    return torch.bmm(a.float(), b.float()).mul_(a_scale * b_scale)
+
+
 @functools.lru_cache(maxsize=1024)
 def default_tactic(backend: str, device: torch.device, b_shape: tuple[int, ...]) -> Tactic:
     """What runs on a miss. Raises if `backend` can't take the call."""

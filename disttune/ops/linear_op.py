@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
@@ -16,9 +15,8 @@ from disttune.integrations.compiler.modes import may_be_recomputed
 from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, flattened, prepare_pick, run_pick, unflattened
 from disttune.ops.served import REAL, Hits, choose, signature_of, suits_kernels
-from disttune.ops.shortcut import Shortcut
+from disttune.ops.shortcut import Shortcut, is_dual
 from disttune.spec import FALLBACK
-from disttune.tuner import AutoTuner
 from disttune.tuner.lookup import Lookup
 
 OP_NAME = "disttune::linear"
@@ -58,8 +56,8 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tactic, lookup = choose(OP_NAME, RUNNER, CONFIG, inputs)
     if lookup is not None:
         _keep(lookup, x, weight, bias)
-    elif (tuner := AutoTuner.get()).is_tuning_mode and not tuner._state.benches:
-        _SHORTCUT.prepare(x)  # in the warm-up, so that the first request doesn't wait for a compiler
+    else:
+        _SHORTCUT.prepare_in_warm_up(x)
     if tactic == FALLBACK or (needs_grad and may_be_recomputed()):
         return F.linear(x, weight, bias)
 
@@ -76,17 +74,12 @@ def _keep(hit: Lookup, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         if F.linear is torch._C._nn.linear:  # a patch would outlive its removal
             _SHORTCUT.keep((x, weight, bias), hit, F.linear)
     elif signature is not None:
-        veto = _is_dual_or_tf32 if _could_use_tf32(weight) else _is_dual
+        veto = _is_dual_or_tf32 if _could_use_tf32(weight) else is_dual
         _SHORTCUT.keep((x, weight, bias), hit, prepare_pick(hit.tactic, x, weight, bias), veto)
 
 
-def _is_dual() -> bool:
-    """Forward-mode AD is the one transform that the shortcut can't see."""
-    return forward_ad._current_level >= 0
-
-
 def _is_dual_or_tf32() -> bool:
-    return _is_dual() or _allows_tf32()
+    return is_dual() or _allows_tf32()
 
 
 def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any] | None:

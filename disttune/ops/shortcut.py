@@ -1,26 +1,32 @@
-"""`linear`'s shortest path: `csrc/shortcut.cpp` recognises a call that is like an earlier hit, and runs it."""
+"""A product's shortest path: `csrc/shortcut.cpp` recognises a call that is like an earlier hit, and runs it."""
 
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from disttune.ops import extensions
-from disttune.ops.native import Product
 from disttune.ops.served import REAL
 from disttune.tuner import AutoTuner
 from disttune.tuner.lookup import Lookup
 from disttune.tuner.stats import OpStats
 from disttune.tuner.table import ON_INVALIDATE
 
-Operands = tuple[Tensor, Tensor, Tensor | None]
+Call = Callable[..., Tensor]
+
+
+def is_dual() -> bool:
+    """Forward-mode AD is the one transform that the shortcut can't see."""
+    return forward_ad._current_level >= 0
 
 
 class Shortcut:
-    def __init__(self, op: str, long_way: Product) -> None:
+    def __init__(self, op: str, long_way: Call) -> None:
         self._op, self._long_way = op, long_way
         self._module: ModuleType | None = None
         self._building = threading.Lock()
@@ -37,11 +43,16 @@ class Shortcut:
                 self._building.release()
         return self._module is not None
 
-    def keep(self, operands: Operands, hit: Lookup, run: Product, veto: Callable[[], bool] | None = None) -> None:
+    def prepare_in_warm_up(self, sample: Tensor) -> None:
+        """So that the first request doesn't wait for a compiler."""
+        if (tuner := AutoTuner.get()).is_tuning_mode and not tuner._state.benches:
+            self.prepare(sample)
+
+    def keep(self, operands: tuple[Any, ...], hit: Lookup, run: Call, veto: Callable[[], bool] | None = None) -> None:
         """Calls like this one go to `run` for as long as `hit` holds, except while `veto` returns True."""
         assert self._module is not None
         tuner = AutoTuner.get()
-        self._module.keep(*operands, run, veto, tuner.stats.of(self._op))
+        self._module.keep(operands, run, veto, tuner.stats.of(self._op))
         if not tuner._still_holds(hit):  # another thread was quicker
             self._module.forget()
 
@@ -49,10 +60,10 @@ class Shortcut:
         recipe = _recipe()
         try:
             module = extensions.load(recipe)
-            module.start(self._long_way, vars(OpStats)["hits"], *REAL, sample, sample._cdata)
+            module.start(self._long_way, vars(OpStats)["hits"], *REAL, torch.dtype, sample, sample._cdata)
         except extensions.BUILD_ERRORS as error:
             self.has_failed = True
-            loss = "the shortcut of disttune.ops.linear, so each call takes some microseconds longer"
+            loss = f"the shortcut of {self._op}, so each call takes some microseconds longer"
             extensions.warn_unbuilt(recipe, loss, error)
         else:
             ON_INVALIDATE.append(module.forget)

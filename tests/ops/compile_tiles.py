@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from disttune.ops import tile_kernels, tile_launch
-from disttune.ops.fp8_op import RUNNER as FP8_RUNNER
+from disttune.ops.fp8_runner import RUNNER as FP8_RUNNER
 from disttune.ops.linear_runner import RUNNER
 from disttune.ops.tiles import DOT, FMA, SWAPPED, Tile, tiles_for
 from tests.ops.reference import fp8_operands, operands

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from disttune.ops.fp8_op import RUNNER as FP8_RUNNER
+from disttune.ops.fp8_runner import RUNNER as FP8_RUNNER
 from disttune.ops.linear_runner import RUNNER
 from disttune.ops.tiles import DOT, FMA, SWAPPED, TILES, Tile
 from tests.ops.reference import assert_is_bmm, assert_is_linear, fp8_operands, operands, strided

@@ -21,7 +21,7 @@ import disttune
 from disttune.ops import extensions, linear, linear_op
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import RUNNER
-from disttune.ops.shortcut import Shortcut
+from disttune.ops.shortcut import Shortcut, is_dual
 from tests.ops.reference import assert_is_linear, operands, strided
 
 
@@ -162,7 +162,7 @@ def test_hits_hold_no_tensor_and_leak_no_reference(tuner, tune):
     x, weight, _ = operands(4, 8, 8)
     tune("native", x, weight)
     linear(x, weight)
-    watched = x, weight, tuner.stats[OP_NAME], linear_op._is_dual
+    watched = x, weight, tuner.stats[OP_NAME], is_dual
     before = list(map(sys.getrefcount, watched))
     for _ in range(50):
         tuner._state.table.invalidate()
