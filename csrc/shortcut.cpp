@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr size_t MAX_WORDS = 40;  // enough for `bmm_fp8`, and for `linear` with an x of 12 dimensions
+constexpr size_t MAX_WORDS = 44;  // enough for `bmm_fp8`, and for `linear` with an x of 15 dimensions
 constexpr size_t MAX_HITS = 4096;
 
 // Dispatch keys tell layouts and negated views apart, and on the thread autocast, modes, `torch.func` and tracing.

@@ -106,6 +106,8 @@ def _multiply(inputs: list[Any], call: tuple[Any, ...] | None = None) -> None:
     else:
         *tensors, backend = inputs
         default_tactic(backend, tensors[1].device, tensors[1].shape)  # an error now, not a failed tuning
+        if is_transformed():  # a tangent doesn't show as `requires_grad`
+            inputs = [*(t.detach() for t in inputs[:4]), *inputs[4:]]
         tactic: Any
         if torch._C._are_functorch_transforms_active():  # its tensors hide the addresses that cuBLAS's path checks
             tactic = DEQUANTIZE

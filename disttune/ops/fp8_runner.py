@@ -140,13 +140,21 @@ def _aligned(t: Tensor) -> Tensor:
 
 def _scaled_product(left: Tensor, right: Tensor, scale: Tensor, out: Tensor) -> None:
     """Of float32 operands. The unscaled sums would overflow in float16, but a buffer for them costs page faults."""
-    sums = out if _holds_sums(out) else out.new_empty(out.shape, dtype=torch.float32)
+    if _holds_sums(out):
+        sums = out = _with_standard_strides(out)
+    else:
+        sums = out.new_empty(out.shape, dtype=torch.float32)
     torch.bmm(left, right, out=sums)  # autocast leaves a call with `out` alone
     torch.mul(sums, scale, out=out)
 
 
 def _holds_sums(out: Tensor) -> bool:
     return out.dtype == torch.float32 and out.is_contiguous()
+
+
+def _with_standard_strides(out: Tensor) -> Tensor:
+    """With another stride in a dimension of 1, torch's oneDNN product is wrong, and so are later ones of that shape."""
+    return out.view(-1).view(out.shape)
 
 
 def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, transposed: bool) -> None:
@@ -165,7 +173,7 @@ def _in_shifted_blocks(a: Tensor, b: Tensor, scale: Tensor, out: Tensor, *, tran
             if transposed:
                 _scaled_product(right, left[some].mT, scale, result.mT)
             elif blas_scales and _holds_sums(result):  # saves a pass over the result
-                result.baddbmm_(left[some], right.mT, beta=0, alpha=factor)
+                _with_standard_strides(result).baddbmm_(left[some], right.mT, beta=0, alpha=factor)
             else:
                 _scaled_product(left[some], right.mT, scale, result)
 

@@ -1,5 +1,8 @@
+import itertools
+
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,6 +14,15 @@ from tests.ops.reference import assert_is_bmm, fp8_operands
 
 FP8 = torch.float8_e4m3fn
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def medium_precision():
+    """A CPU with bfloat16 units then sends float32 products to oneDNN."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision(before)
 
 
 def every_tactic(inputs, dtype, stale=7):
@@ -66,6 +78,18 @@ def test_every_tactic_overwrites_a_float32_result_and_its_nans(shape):
         assert_is_bmm(out, inputs, torch.float32, tactic)
         tactics.append(tactic)
     assert "native" in tactics
+
+
+@pytest.mark.usefixtures("medium_precision")
+def test_a_dimension_of_one_may_have_any_stride_in_the_result():
+    cases = itertools.product(("dequantize", "shift", "shift_transposed"), (1, 2), (False, True), (False, True))
+    # Each has its own size, or oneDNN would reuse what it prepared for an earlier layout.
+    for size, (tactic, batch, is_row, is_transposed) in enumerate(cases, 64):
+        m, n = (1, size) if is_row else (size, 1)
+        inputs = fp8_operands(batch, m, n, 512)
+        out = torch.full((batch, n, m), 7.0).mT if is_transposed else torch.full((batch, m, n), 7.0)
+        RUNNER([*inputs, out, "auto"], tactic=tactic)
+        assert_is_bmm(out, inputs, torch.float32, tactic)
 
 
 @pytest.mark.parametrize("tactic", ["dequantize", "shift"])
@@ -180,6 +204,12 @@ def test_transforms_tracers_and_modes_get_torchs_own_ops(tuner, monkeypatch, dev
             product(a)
     assert_is_bmm(torch.func.grad(lambda s: (product(a) * s).sum())(one), inputs, torch.float32)
     assert_is_bmm(torch.func.jvp(lambda s: product(a) * s, (one,), (one,))[1], inputs, torch.float32)
+    result, tangent = torch.func.jvp(lambda x: product(x.to(FP8)), (a.float(),), (a.float(),))
+    assert_is_bmm(result, inputs, torch.float32)
+    assert not tangent.any()
+    with forward_ad.dual_level():
+        result = bmm_fp8(a, b, forward_ad.make_dual(*scales), scales[1], torch.float32)
+    assert_is_bmm(result, inputs, torch.float32)
     assert_is_bmm(make_fx(product)(a)(other), [other, b, *scales], torch.float32)
     with FlopCounterMode(display=False) as counter:
         product(a)
