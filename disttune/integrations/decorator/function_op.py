@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from disttune.integrations.compiler import LOOK_UP, Op, is_tracing, is_transformed, needs_grad, trace, with_gradients
@@ -54,7 +55,8 @@ class FunctionOp(Op):
             return trace(self, values, tactic)
         if tactic is LOOK_UP:
             tactic, default = self._choose(values)
-            if may_be_recomputed() and self.formula is None and needs_grad(values):
+            # Even where no argument needs a gradient, a tensor that the function closes over may.
+            if may_be_recomputed() and torch.is_grad_enabled() and not (self.formula and needs_grad(values)):
                 tactic = default
         else:
             default = self._runner.listed_for(values)[0]

@@ -218,3 +218,21 @@ def test_a_checkpoint_has_the_right_gradients_when_the_pick_changes(first):
         tuned(project, *inputs)
     actual, expected = (torch.autograd.grad(result.sum(), inputs) for result in (y, (x @ weight.t()).sin()))
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("has_formula", [False, True])
+def test_a_checkpoint_has_the_right_gradient_of_a_weight_that_is_no_argument(has_formula):
+    x, weight = leaves((3, 3), (3, 3))
+    x = x.detach()
+
+    @slow_or_fast()
+    def project(x, *, tactic):
+        spend(tactic)
+        return x @ weight.t() if tactic == "slow" else (weight @ x.t()).t().contiguous()
+
+    if has_formula:
+        project.register_autograd(lambda ctx, grad: grad @ weight)
+    y = checkpoint(lambda x: project(x).sin(), x, use_reentrant=False)
+    tuned(project, x)
+    actual, expected = (torch.autograd.grad(result.sum(), weight) for result in (y, (x @ weight.t()).sin()))
+    torch.testing.assert_close(actual, expected)
