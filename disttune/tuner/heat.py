@@ -24,7 +24,8 @@ class Margin(NamedTuple):
 
 NO_MARGIN = Margin(0.0, 0.0)
 
-_MARGIN_ROUNDS = (24, 48, 96)  # further samples of each of the two, while a lead is within its error of the margin
+_MARGIN_ROUNDS = (24, 48, 96)  # further samples of each of the two, while a lead is in doubt
+_SAFE_MARGINS = 3  # A few samples can all fall in a slow mode, which their error doesn't show.
 _MARGIN_ROUNDS_BELOW_US = 200.0
 
 
@@ -195,14 +196,14 @@ class Heat:
             return False
         if self._margin == NO_MARGIN:
             return True
-        spare_us, error_us = self._lead_over_margin(leader, default)
-        return spare_us > error_us
+        lead_us, error_us, margin_us = self._lead(leader, default)
+        return lead_us - error_us > margin_us
 
-    def _lead_over_margin(self, leader: int, default: int) -> tuple[float, float]:
-        """With its error."""
+    def _lead(self, leader: int, default: int) -> tuple[float, float, float]:
+        """With its error, and the margin that it must pass."""
         fast, slow = (self._race.measurement(index, None) for index in (leader, default))
         margin_us = max(self._margin.us, self._margin.share * fast.median_us)
-        return slow.median_us - fast.median_us - margin_us, math.hypot(fast.error_margin_us, slow.error_margin_us)
+        return slow.median_us - fast.median_us, math.hypot(fast.error_margin_us, slow.error_margin_us), margin_us
 
     def _settle_margin(self) -> None:
         """The race ends once the leader is faster, which may be before it is known by how much."""
@@ -211,9 +212,10 @@ class Heat:
             ranking = self._race.ranking()
             if default not in ranking[1:]:
                 return
-            spare_us, error_us = self._lead_over_margin(ranking[0], default)
+            lead_us, error_us, margin_us = self._lead(ranking[0], default)
+            is_in_doubt = margin_us - error_us < lead_us < _SAFE_MARGINS * margin_us + error_us
             is_cheap = self._race.measurement(default, None).median_us < _MARGIN_ROUNDS_BELOW_US
-            if abs(spare_us) >= error_us or not is_cheap or not self._race.clearly_faster(ranking[0], default):
+            if not (is_in_doubt and is_cheap and self._race.clearly_faster(ranking[0], default)):
                 return
             if self.deadline.passed():
                 self.complete = False

@@ -53,6 +53,19 @@ def test_a_short_call_is_sampled_until_its_lead_is_on_one_side_of_the_margin(riv
     assert tune(runner) == winner
 
 
+@pytest.mark.parametrize("slow_launches", [30, 60])
+def test_a_tie_is_no_lead_because_the_default_starts_in_a_slow_mode(slow_launches):
+    runner, extra_us = Own({"rival": 100, -1: 100}), itertools.chain([7] * slow_launches, itertools.repeat(0))
+    runner.body = lambda inputs, tactic: Clock.spend(next(extra_us) if tactic == -1 else 0) or inputs[0] + 1
+    assert tune(runner) == -1
+
+
+@pytest.mark.parametrize(("rival_us", "is_confirmed"), [(93, True), (85, False)])
+def test_only_a_modest_lead_is_confirmed_by_more_samples(rival_us, is_confirmed):
+    assert tune(Own({"rival": rival_us, -1: 100})) == "rival"
+    assert (evidence()["samples"] > 168) == is_confirmed
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_tied_rivals_at_the_margin_end_in_a_pick(seed):
     noise = random.Random(seed)
