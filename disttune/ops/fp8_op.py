@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
+from disttune.integrations.compiler.modes import is_dual
 from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, RUNNER, TRITON, default_tactic, prepare_pick
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
 from disttune.ops.served import REAL, choose, signature_of, suits_kernels
-from disttune.ops.shortcut import Call, Shortcut, is_dual
+from disttune.ops.shortcut import Call, Shortcut
 from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
 from disttune.tuner.lookup import Lookup
 
@@ -106,12 +107,12 @@ def _multiply(inputs: list[Any], call: tuple[Any, ...] | None = None) -> None:
     else:
         *tensors, backend = inputs
         default_tactic(backend, tensors[1].device, tensors[1].shape)  # an error now, not a failed tuning
-        if is_transformed():  # a tangent doesn't show as `requires_grad`
+        if transformed := is_transformed():  # a tangent doesn't show as `requires_grad`
             inputs = [*(t.detach() for t in inputs[:4]), *inputs[4:]]
         tactic: Any
         if torch._C._are_functorch_transforms_active():  # its tensors hide the addresses that cuBLAS's path checks
             tactic = DEQUANTIZE
-        elif not is_transformed() and suits_kernels(*tensors):
+        elif not transformed and suits_kernels(*tensors):
             tactic, hit = choose(OP_NAME, RUNNER, _CONFIG, inputs)
             if call is not None:
                 _keep(hit, call, inputs)

@@ -91,6 +91,7 @@ def _run_pick(tactic: Tactic, shape: tuple[int, ...], *call: Any) -> Tensor:
 
 
 def _dequantized(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *_: Any) -> Tensor:
+    """Torch's own calls. Allocating the result first, for `_scaled_product`, costs 2% on a small weight."""
     return torch.bmm(a.float(), b.float()).mul_(a_scale * b_scale)
 
 

@@ -11,11 +11,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
-from disttune.integrations.compiler.modes import may_be_recomputed
+from disttune.integrations.compiler.modes import is_dual, may_be_recomputed
 from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, flattened, prepare_pick, run_pick, unflattened
 from disttune.ops.served import REAL, Hits, choose, signature_of, suits_kernels
-from disttune.ops.shortcut import Shortcut, is_dual
+from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
 from disttune.tuner.lookup import Lookup
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from disttune.ops import extensions
 from disttune.ops.served import REAL
@@ -18,11 +17,6 @@ from disttune.tuner.stats import OpStats
 from disttune.tuner.table import ON_INVALIDATE
 
 Call = Callable[..., Tensor]
-
-
-def is_dual() -> bool:
-    """Forward-mode AD is the one transform that the shortcut can't see."""
-    return forward_ad._current_level >= 0
 
 
 class Shortcut:

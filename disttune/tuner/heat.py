@@ -153,8 +153,11 @@ class Heat:
         if not all(reply.graph for reply in replies.values()):
             self.insist_on_events()
 
+    def _default_index(self) -> int | None:
+        return None if self._default is None else self._entrants.get(self._default)
+
     def _restart(self) -> None:
-        default = None if self._default is None else self._entrants.get(self._default)
+        default = self._default_index()
         self._race = Race(len(self._entrants), top_k=self.top_k, default=default)
         self._margin_rounds = [] if self._margin == NO_MARGIN else list(_MARGIN_ROUNDS)
         self._samples_us = defaultdict(lambda: defaultdict(list))
@@ -187,7 +190,7 @@ class Heat:
         ranking = self._race.ranking()
         if not ranking:
             return None
-        default = None if self._default is None else self._entrants.get(self._default)
+        default = self._default_index()
         keeps_place = default is not None and default in ranking and not self._beats(ranking[0], default)
         return self._default if keeps_place else list(self._entrants)[ranking[0]]
 
@@ -207,7 +210,7 @@ class Heat:
 
     def _settle_margin(self) -> None:
         """The race ends once the leader is faster, which may be before it is known by how much."""
-        default = None if self._default is None else self._entrants.get(self._default)
+        default = self._default_index()
         while self._margin_rounds:
             ranking = self._race.ranking()
             if default not in ranking[1:]:

@@ -1,10 +1,12 @@
 """Operands for the products, and the checks that a result is right."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 # Results have a spread of about 1. These allow a few roundings, and are far below what a lost term or TF32 costs.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def operands(m, n, k, dtype=torch.float32, device="cpu", bias=True):

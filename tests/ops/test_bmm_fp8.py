@@ -10,10 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import disttune
 from disttune.ops import bmm_fp8
 from disttune.ops.fp8_op import OP_NAME, RUNNER
-from tests.ops.reference import assert_is_bmm, fp8_operands
+from tests.ops.reference import assert_is_bmm, fp8_operands, on_each_device
 
 FP8 = torch.float8_e4m3fn
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture

@@ -15,9 +15,8 @@ from disttune.ops import bmm_fp8, fp8_op, linear
 from disttune.ops.fp8_op import OP_NAME
 from disttune.ops.fp8_runner import RUNNER
 from disttune.ops.shortcut import Shortcut
-from tests.ops.reference import assert_is_bmm, assert_is_linear, fp8_operands, operands, strided
+from tests.ops.reference import assert_is_bmm, assert_is_linear, fp8_operands, on_each_device, operands, strided
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 with_the_default_and_a_kernel = pytest.mark.parametrize("position", [0, 1], ids=["default", "kernel"])
 
 

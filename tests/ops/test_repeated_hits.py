@@ -18,10 +18,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import disttune
+from disttune.integrations.compiler.modes import is_dual
 from disttune.ops import extensions, linear, linear_op
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import RUNNER
-from disttune.ops.shortcut import Shortcut, is_dual
+from disttune.ops.shortcut import Shortcut
 from tests.ops.reference import assert_is_linear, operands, strided
 
 

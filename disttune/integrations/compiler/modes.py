@@ -26,11 +26,16 @@ def is_tracing() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 and fake_mode() is not None
 
 
+def is_dual() -> bool:
+    """Whether forward-mode AD is on. Unlike the other transforms, it shows in no dispatch key."""
+    return forward_ad._current_level >= 0
+
+
 def is_transformed() -> bool:
     """`torch.func`, forward-mode AD and the tracers of real tensors need torch's own ops."""
     return (
         torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or is_dual()
         or torch._C._is_tracing()
         or (_has_proxy_mode() and fake_mode() is None)
     )
