@@ -220,13 +220,21 @@ class Heat:
             is_cheap = self._race.measurement(default, None).median_us < _MARGIN_ROUNDS_BELOW_US
             if not (is_in_doubt and is_cheap and self._race.clearly_faster(ranking[0], default)):
                 return
-            if self.deadline.passed():
+            if not self._sample_in_turns(ranking[0], default, self._margin_rounds.pop(0)):
                 self.complete = False
                 return
-            pairs = self._margin_rounds.pop(0)
-            batch = [ranking[0], default, default, ranking[0]] * (pairs // 2)  # each follows both equally often
-            self._race.record(batch, self._sample(batch))
             self.run_race()
+
+    def _sample_in_turns(self, leader: int, default: int, pairs: int) -> bool:
+        """`False` if the budget ended it. A batch can't be interrupted, so under a budget each turn is one."""
+        turn, turns = [leader, default, default, leader], pairs // 2  # each follows both equally often
+        for batch in [turn * turns] if self.deadline.left_s == math.inf else [turn] * turns:
+            if self.deadline.passed():
+                return False
+            self._race.record(batch, self._sample(batch))
+            if leader in self._race.failures or default in self._race.failures:
+                break
+        return True
 
     def _passes(self, candidate: Candidate) -> bool:
         if candidate in self._verified:

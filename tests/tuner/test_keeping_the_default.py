@@ -101,3 +101,13 @@ def test_a_lead_left_in_doubt_for_lack_of_time_is_stored_as_unfinished(monkeypat
     assert tune(runner) == -1
     assert len(runner.launches) < 2 * 168
     assert not entries()[0].complete
+
+
+@pytest.mark.parametrize("allowed", [30, 101, 200])
+def test_confirming_a_lead_stops_within_a_turn_of_the_budgets_end(monkeypatch, allowed):
+    sample, taken = Heat._sample, []
+    monkeypatch.setattr(Heat, "_sample", lambda heat, batch: taken.extend(batch) or sample(heat, batch))
+    monkeypatch.setattr(Deadline, "left_s", property(lambda self: 1e3 * (allowed - len(taken))))
+    assert tune(Own({"rival": 93, -1: 100})) == "rival"
+    assert allowed <= len(taken) < allowed + 4
+    assert not entries()[0].complete
