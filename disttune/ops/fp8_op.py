@@ -66,7 +66,8 @@ def _check_and_run(*call: Any) -> Tensor:
 
     if a.numel() == 0 or b.numel() == 0:
         return out.zero_()
-    result = out if out.is_contiguous() else a.new_empty(shape, dtype=dtype)
+    # Torch's `out=` refuses a tensor with a tangent, and a copy resets it.
+    result = out if out.is_contiguous() and not is_dual() else a.new_empty(shape, dtype=dtype)
     _multiply([*(t.detach() if t.requires_grad else t for t in (a, b, *scales)), result, backend], call)
     return cast(Tensor, out if result is out else out.copy_(result))
 

@@ -186,6 +186,17 @@ def test_a_compiled_call_runs_the_eager_pick(tuner, device):
     assert (tuner.stats[OP_NAME].hits, tuner.stats[OP_NAME].misses) == (2, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_dual_out_loses_its_tangent_with_its_values(dtype):
+    inputs = fp8_operands(2, 4, 16, 32)
+    with forward_ad.dual_level():
+        out = forward_ad.make_dual(*(torch.ones(2, 4, 16, dtype=dtype) for _ in range(2)))
+        assert bmm_fp8(*inputs, dtype, out=out) is out
+        result, tangent = forward_ad.unpack_dual(out)
+    assert_is_bmm(result, inputs, dtype)
+    assert not tangent.any()
+
+
 @on_each_device
 @pytest.mark.parametrize("is_tuned", [False, True])
 def test_transforms_tracers_and_modes_get_torchs_own_ops(tuner, monkeypatch, device, is_tuned):
