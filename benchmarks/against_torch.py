@@ -53,6 +53,18 @@ def median_of(results: Sequence[Result]) -> Result:
     return Result(layer, tokens, *map(statistics.median, list(zip(*results, strict=True))[2:]))
 
 
+def noise_of(results: Sequence[Result]) -> float:
+    """The furthest that torch's call read from itself, as a ratio under 1."""
+    return min(min(result.control, 1 / result.control) for result in results)
+
+
+def suspects(results: Sequence[Result]) -> list[Result]:
+    """The worst shape if it reads slower than torch, and all that read under the noise."""
+    noise = noise_of(results)
+    worst, *others = sorted(results, key=lambda result: result.gain)
+    return [worst, *(result for result in others if result.gain < noise)] if worst.gain < 1 else []
+
+
 def print_results(title: str, results: Sequence[Result]) -> None:
     tokens = list(dict.fromkeys(result.tokens for result in results))
     print(f"\n{title}: torch's time over the tuned op's\n{'tokens':24}{''.join(f'{count:6}' for count in tokens)}")
@@ -63,7 +75,6 @@ def print_results(title: str, results: Sequence[Result]) -> None:
     decode = statistics.geometric_mean(result.gain for result in results if result.tokens <= 16)
     overall = statistics.geometric_mean(result.gain for result in results)
     worst = min(results, key=lambda result: result.gain)
-    noise = max(max(result.control, 1 / result.control) for result in results)
     print(f"geometric mean: {decode:.3f} up to 16 tokens, {overall:.3f} over all")
     print(f"worst: {worst.gain:.3f} ({worst.layer}, {worst.tokens} tokens)", end="; ")
-    print(f"torch against itself: as low as {1 / noise:.3f}", flush=True)
+    print(f"torch against itself: as low as {noise_of(results):.3f}", flush=True)

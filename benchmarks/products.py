@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from against_torch import LLAMA_8B, QUARTER_WIDTH, Result, Sampler, compare, median_of, print_results
+from against_torch import LLAMA_8B, QUARTER_WIDTH, Result, Sampler, compare, median_of, print_results, suspects
 from torch import Tensor
 
 import disttune
@@ -21,8 +21,11 @@ FP8 = torch.float8_e4m3fn
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 MODEL, TOKENS = (LLAMA_8B, [2**power for power in range(13)]) if ON_GPU else (QUARTER_WIDTH, [1, 4, 16, 64, 256, 1024])
+LAYERS = {f"{name}/{ways} {n}x{k}": (n, k) for ways in (1, 8) for name, (n, k) in MODEL.layers(ways).items()}
 WEIGHT_BYTES, ROUNDS = 160e6, 15 if ON_GPU else 31
 REPEATS = 3  # two graphs of the same calls can differ by a few percent, and so can two stretches of a shared CPU
+# Where the pick is torch's call, the worst of a hundred shapes often reads under the noise by chance. A loss persists.
+SUSPECT_REPEATS = 21
 TURNS = itertools.count()  # shared, or a call would find in cache the weight that its rival has just read
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -97,26 +100,39 @@ def make_trio(form: Form, calls: Sequence[Product], x: Tensor, weights: Sequence
     return [made[index] for index in range(3)]
 
 
-def run(op: str, cache: str | None) -> None:
+def measure(op: str, form: Form, layer: str, x: Tensor, weights: Sequence[Tensor], repeats: int) -> Result:
     plain, tuned = plain_and_tuned(op)
-    results: dict[str, list[Result]] = {form: [] for form in forms()}
+    trios = (make_trio(form, (plain, tuned, plain), x, weights, turn) for turn in range(repeats))
+    with disttune.autotune(False, strict=True):
+        return median_of([compare(layer, x.shape[-2], trio, ROUNDS) for trio in trios])
+
+
+def measure_again(op: str, form: Form, suspect: Result) -> None:
+    layer, tokens = suspect.layer, suspect.tokens
+    again = measure(op, form, layer, *operands(op, tokens, *LAYERS[layer]), SUSPECT_REPEATS)
+    print(f"{layer}, {tokens} tokens, read {suspect.gain:.3f}; in {SUSPECT_REPEATS} new comparisons", end=" ")
+    print(f"{again.gain:.3f}, and torch against itself {again.control:.3f}", flush=True)
+
+
+def run(op: str, cache: str | None) -> None:
+    _, tuned = plain_and_tuned(op)
+    all_forms = forms()
+    results: dict[str, list[Result]] = {title: [] for title in all_forms}
     streamed = []
-    for ways in (1, 8):
-        for name, (n, k) in MODEL.layers(ways).items():
-            rows, weights = operands(op, TOKENS[-1], n, k)
-            with disttune.autotune(cache_path=cache):
-                tuned(rows, weights[0])
-            with disttune.autotune(False, strict=True):
-                for tokens, (form, sampler) in itertools.product(TOKENS, forms().items()):
-                    x, layer = rows[..., :tokens, :], f"{name}/{ways} {n}x{k}"
-                    trios = (make_trio(sampler, (plain, tuned, plain), x, weights, turn) for turn in range(REPEATS))
-                    results[form].append(median_of([compare(layer, tokens, trio, ROUNDS) for trio in trios]))
-            first = next(iter(results.values()))[-len(TOKENS)]
-            streamed.append(weights[0].nbytes * first.gain / first.plain_us / 1e3)
-            if ON_GPU:
-                torch.cuda.empty_cache()
-    for form, found in results.items():
-        print_results(f"{op}, {form}", found)
+    for layer, (n, k) in LAYERS.items():
+        rows, weights = operands(op, TOKENS[-1], n, k)
+        with disttune.autotune(cache_path=cache):
+            tuned(rows, weights[0])
+        for tokens, (title, form) in itertools.product(TOKENS, all_forms.items()):
+            results[title].append(measure(op, form, layer, rows[..., :tokens, :], weights, REPEATS))
+        first = next(iter(results.values()))[-len(TOKENS)]
+        streamed.append(weights[0].nbytes * first.gain / first.plain_us / 1e3)
+        if ON_GPU:
+            torch.cuda.empty_cache()
+    for title, found in results.items():
+        print_results(f"{op}, {title}", found)
+        for suspect in suspects(found):
+            measure_again(op, all_forms[title], suspect)
     print(f"at 1 token the weights are read at {', '.join(f'{rate:.0f}' for rate in streamed)} GB/s")
     stats = disttune.AutoTuner.get().stats[f"disttune::{op}"]
     print(f"{stats.tuned} buckets tuned in {stats.tuning_s:.1f} s", end=", ")
