@@ -25,7 +25,10 @@ class Model(NamedTuple):
         }
 
 
+LLAMA_1B = Model(2048, 3072, 8192)
 LLAMA_8B = Model(4096, 6144, 14336)
+LLAMA_70B = Model(8192, 10240, 28672)
+QWEN_7B = Model(3584, 4608, 18944)
 QUARTER_WIDTH = Model(1024, 1536, 3584)
 
 

@@ -11,7 +11,20 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from against_torch import LLAMA_8B, QUARTER_WIDTH, Result, Sampler, compare, median_of, print_results, suspects
+from against_torch import (
+    LLAMA_1B,
+    LLAMA_8B,
+    LLAMA_70B,
+    QUARTER_WIDTH,
+    QWEN_7B,
+    Model,
+    Result,
+    Sampler,
+    compare,
+    median_of,
+    print_results,
+    suspects,
+)
 from torch import Tensor
 
 import disttune
@@ -21,7 +34,8 @@ FP8 = torch.float8_e4m3fn
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 MODEL, TOKENS = (LLAMA_8B, [2**power for power in range(13)]) if ON_GPU else (QUARTER_WIDTH, [1, 4, 16, 64, 256, 1024])
-LAYERS = {f"{name}/{ways} {n}x{k}": (n, k) for ways in (1, 8) for name, (n, k) in MODEL.layers(ways).items()}
+SPLITS = [(MODEL, 1), (MODEL, 8)]
+HELD_OUT = [(QWEN_7B, 1), (QWEN_7B, 4), (LLAMA_70B, 8), (LLAMA_1B, 1)]  # the ops' margin wasn't set on these
 WEIGHT_BYTES, ROUNDS = 160e6, 15 if ON_GPU else 31
 REPEATS = 3  # two graphs of the same calls can differ by a few percent, and so can two stretches of a shared CPU
 # Where the pick is torch's call, the worst of a hundred shapes often reads under the noise by chance. A loss persists.
@@ -107,19 +121,20 @@ def measure(op: str, form: Form, layer: str, x: Tensor, weights: Sequence[Tensor
         return median_of([compare(layer, x.shape[-2], trio, ROUNDS) for trio in trios])
 
 
-def measure_again(op: str, form: Form, suspect: Result) -> None:
+def measure_again(op: str, form: Form, suspect: Result, n: int, k: int) -> None:
     layer, tokens = suspect.layer, suspect.tokens
-    again = measure(op, form, layer, *operands(op, tokens, *LAYERS[layer]), SUSPECT_REPEATS)
+    again = measure(op, form, layer, *operands(op, tokens, n, k), SUSPECT_REPEATS)
     print(f"{layer}, {tokens} tokens, read {suspect.gain:.3f}; in {SUSPECT_REPEATS} new comparisons", end=" ")
     print(f"{again.gain:.3f}, and torch against itself {again.control:.3f}", flush=True)
 
 
-def run(op: str, cache: str | None) -> None:
+def run(op: str, splits: Sequence[tuple[Model, int]], cache: str | None) -> None:
+    layers = {f"{name}/{ways} {n}x{k}": (n, k) for model, ways in splits for name, (n, k) in model.layers(ways).items()}
     _, tuned = plain_and_tuned(op)
     all_forms = forms()
     results: dict[str, list[Result]] = {title: [] for title in all_forms}
     streamed = []
-    for layer, (n, k) in LAYERS.items():
+    for layer, (n, k) in layers.items():
         rows, weights = operands(op, TOKENS[-1], n, k)
         with disttune.autotune(cache_path=cache):
             tuned(rows, weights[0])
@@ -132,7 +147,7 @@ def run(op: str, cache: str | None) -> None:
     for title, found in results.items():
         print_results(f"{op}, {title}", found)
         for suspect in suspects(found):
-            measure_again(op, all_forms[title], suspect)
+            measure_again(op, all_forms[title], suspect, *layers[suspect.layer])
     print(f"at 1 token the weights are read at {', '.join(f'{rate:.0f}' for rate in streamed)} GB/s")
     stats = disttune.AutoTuner.get().stats[f"disttune::{op}"]
     print(f"{stats.tuned} buckets tuned in {stats.tuning_s:.1f} s", end=", ")
@@ -143,11 +158,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--op", choices=["linear", "bmm_fp8"], action="append", help="default: both")
     parser.add_argument("--cache", help="a file in which to keep the picks")
+    parser.add_argument("--held-out", action="store_true", help="the full-size layers of three other models instead")
     options = parser.parse_args()
     if ON_GPU:
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream can't be captured
     for op in options.op or ["linear", "bmm_fp8"]:
-        run(op, options.cache)
+        run(op, HELD_OUT if options.held_out else SPLITS, options.cache)
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, torch {torch.__version__}")
 
 
