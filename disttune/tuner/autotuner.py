@@ -3,8 +3,8 @@
 import contextlib
 import os
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -34,6 +34,7 @@ CACHE_VARIABLE = "DISTTUNE_CACHE"
 THREAD_PATIENCE_S = 120.0  # how long a thread waits for another one's tuning
 
 _Arguments = tuple[str, Sequence[TunableRunner], TuningConfig, Sequence[Any], dict[str, Any]]
+_Result = TypeVar("_Result")
 
 
 class AutoTuner:
@@ -301,6 +302,17 @@ class AutoTuner:
         finally:
             self._script = None
             self._state.table.invalidate()
+
+    def _unscripted(self, call: Callable[..., _Result], *args: Any) -> _Result:
+        """Hides from `capture` and `replay` a call that only some of an op's tactics make."""
+        if (script := self._script) is None:
+            return call(*args)
+        self._script = None
+        try:
+            return call(*args)
+        finally:
+            self._script = script
+            self._state.table.invalidate()  # or its lookup would hide the next equal call too
 
 
 def _rounding_in(context: Context | None) -> tuple[int, ...]:

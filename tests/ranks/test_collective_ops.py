@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from disttune import AutoTuner, DistributedError, autotune
 from disttune.cache import read_cache
 from disttune.comm.post import Post
-from disttune.ops import all_reduce, row_parallel_linear
+from disttune.ops import all_reduce, linear, row_parallel_linear
 from disttune.ops.collectives import all_reduce_runner, groups, reductions, row_parallel_runner
 from disttune.ops.collectives.all_reduce_runner import AllReduceRunner
 from disttune.ops.collectives.reductions import GATHER, SCATTER, SHARED, Chunked
@@ -341,3 +341,30 @@ def test_only_tactics_that_can_win_are_listed():
     assert listed(RowParallelRunner, "nccl", 8, (1, 512), (4096, 512)) == [-1, Whole(-1), Whole(GATHER)]
     overlapped = listed(RowParallelRunner, "nccl", 8, (256, 512), (4096, 512))[-2:]
     assert overlapped == [Overlapped("rows", 2), Overlapped("columns", 4)]
+
+
+@once
+@pytest.mark.parametrize("captured_in", ["a miss", "tuning", "a hit"])
+def test_a_replay_takes_a_layer_as_one_call_whatever_its_tactic(ranks, captured_in):
+    def body(job):
+        job.start()
+        tuner, x, weight = AutoTuner.get(), torch.ones(1, 3), torch.ones(5, 3)
+
+        def model():
+            # The layer's own product has the shapes of the call after it.
+            assert torch.equal(row_parallel_linear(x, weight) + linear(x, weight), torch.full((1, 5), 15.0))
+
+        with favouring() as launched:
+            if captured_in == "a hit":
+                with autotune():
+                    model()
+            with autotune(captured_in == "tuning", strategy="parallel"), tuner.capture() as combinations:
+                model()
+            launched.clear()
+            for item in combinations:
+                assert [type(runner) for runner, _ in item] == [RowParallelRunner, LinearRunner]
+                with tuner.replay(item):
+                    model()
+        assert launched == [-1, Whole(-1), Whole(GATHER), Whole(SHARED)]
+
+    ranks.run(body)

@@ -138,7 +138,8 @@ class RowParallelRunner(GroupRunner):
         settings = Settings() if context is None else context.settings
         is_captured = inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()
         if settings.strategy is Strategy.PARALLEL and len(tuner._state._group) == self.size and not is_captured:
-            linear(*inputs)  # This strategy forgives absence, and deals the candidates only outside another op.
+            # This strategy forgives absence, and deals the candidates only outside another op.
+            tuner._unscripted(linear, *inputs)
         tactic = self._pick(inputs)
         if tactic == FALLBACK or settings.strategy not in (Strategy.BROADCAST, Strategy.MERGE):
             return self.forward(inputs, tactic=tactic, bias=bias)
@@ -166,7 +167,7 @@ class RowParallelRunner(GroupRunner):
         if not self._uses_linear(x):
             return F.linear(x, weight, bias)
         # Without the bias, `linear` has the same entries on all ranks.
-        y = linear(x, weight).contiguous()
+        y = AutoTuner.get()._unscripted(linear, x, weight).contiguous()
         return y if bias is None else y.add_(bias)
 
     def _uses_linear(self, x: Tensor) -> bool:
