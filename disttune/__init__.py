@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from disttune import ops as ops
+    from disttune.cache import CacheError
     from disttune.comm import Communicator, DistributedError, Mapping, MPIDist, TorchDist
     from disttune.integrations.decorator import tunable
     from disttune.ops.module import tune_module
@@ -23,13 +24,22 @@ if TYPE_CHECKING:
         last_positive_power_of_2,
         next_positive_power_of_2,
     )
-    from disttune.timing import DistributedBenchContext, LaunchTimeoutError, bench, delay_kernel
+    from disttune.timing import (
+        DeviceLostError,
+        DistributedBenchContext,
+        LaunchTimeoutError,
+        WorkerCrashError,
+        bench,
+        delay_kernel,
+    )
     from disttune.tuner import AutoTuner, autotune, exhaustive_search, init
 
 __all__ = [
     "AutoTuner",
+    "CacheError",
     "Communicator",
     "ConstraintSpec",
+    "DeviceLostError",
     "DistributedBenchContext",
     "DistributedError",
     "DistributedTuningStrategy",
@@ -46,6 +56,7 @@ __all__ = [
     "TunableRunner",
     "TuningConfig",
     "TuningResult",
+    "WorkerCrashError",
     "autotune",
     "bench",
     "delay_kernel",
@@ -60,7 +71,7 @@ __all__ = [
 ]
 
 # Searched in this order, so that a name that doesn't need torch never imports it.
-_PACKAGES = ("search", "comm", "spec", "timing", "tuner", "integrations.decorator", "ops.module")
+_PACKAGES = ("search", "cache", "comm", "spec", "timing", "tuner", "integrations.decorator", "ops.module")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from disttune.timing.bench_ranks import DistributedBenchContext
 from disttune.timing.benchmark import bench
 from disttune.timing.delay import delay_kernel
 from disttune.timing.factory import make_timer
-from disttune.timing.isolation import LaunchTimeoutError
+from disttune.timing.isolation import LaunchTimeoutError, WorkerCrashError
 
 __all__ = [
     "DeviceLostError",
@@ -13,6 +13,7 @@ __all__ = [
     "Launch",
     "LaunchTimeoutError",
     "Timer",
+    "WorkerCrashError",
     "bench",
     "delay_kernel",
     "make_timer",

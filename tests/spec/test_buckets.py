@@ -1,6 +1,9 @@
+import builtins
 import copy
 import math
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +42,12 @@ def test_every_public_name_can_be_imported():
     assert all(getattr(disttune, name) is not None for name in disttune.__all__)
     with pytest.raises(AttributeError, match="no_such_name"):
         disttune.no_such_name  # noqa: B018
+
+
+def test_every_error_that_the_manual_says_is_raised_is_public():
+    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    named = {name for name in re.findall(r"`(\w+Error)`", manual) if not hasattr(builtins, name)}
+    assert named - set(disttune.__all__) == {"VerificationError"}  # which is only ever text in an entry
 
 
 def test_powers_of_two():
