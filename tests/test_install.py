@@ -41,6 +41,7 @@ def install_and_tune(requirement, folder, command):
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
     run([sys.executable, "-m", "pip", "install", *offline, "--target", target, requirement], folder, PYTHONPATH="")
     assert kernel_sources(target / "disttune") == kernel_sources(ROOT) != {}
+    assert (target / "disttune/py.typed").is_file()
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"bin", "disttune"}
 
     work.mkdir()
