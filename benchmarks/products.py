@@ -128,19 +128,19 @@ def measure_again(op: str, form: Form, suspect: Result, n: int, k: int) -> None:
     print(f"{again.gain:.3f}, and torch against itself {again.control:.3f}", flush=True)
 
 
-def run(op: str, splits: Sequence[tuple[Model, int]], cache: str | None) -> None:
+def run(op: str, splits: Sequence[tuple[Model, int]], counts: Sequence[int], cache: str | None) -> None:
     layers = {f"{name}/{ways} {n}x{k}": (n, k) for model, ways in splits for name, (n, k) in model.layers(ways).items()}
     _, tuned = plain_and_tuned(op)
     all_forms = forms()
     results: dict[str, list[Result]] = {title: [] for title in all_forms}
     streamed = []
     for layer, (n, k) in layers.items():
-        rows, weights = operands(op, TOKENS[-1], n, k)
+        rows, weights = operands(op, counts[-1], n, k)
         with disttune.autotune(cache_path=cache):
             tuned(rows, weights[0])
-        for tokens, (title, form) in itertools.product(TOKENS, all_forms.items()):
+        for tokens, (title, form) in itertools.product(counts, all_forms.items()):
             results[title].append(measure(op, form, layer, rows[..., :tokens, :], weights, REPEATS))
-        first = next(iter(results.values()))[-len(TOKENS)]
+        first = next(iter(results.values()))[-len(counts)]
         streamed.append(weights[0].nbytes * first.gain / first.plain_us / 1e3)
         if ON_GPU:
             torch.cuda.empty_cache()
@@ -148,7 +148,7 @@ def run(op: str, splits: Sequence[tuple[Model, int]], cache: str | None) -> None
         print_results(f"{op}, {title}", found)
         for suspect in suspects(found):
             measure_again(op, all_forms[title], suspect, *layers[suspect.layer])
-    print(f"at 1 token the weights are read at {', '.join(f'{rate:.0f}' for rate in streamed)} GB/s")
+    print(f"at {counts[0]} token(s) the weights are read at {', '.join(f'{rate:.0f}' for rate in streamed)} GB/s")
     stats = disttune.AutoTuner.get().stats[f"disttune::{op}"]
     print(f"{stats.tuned} buckets tuned in {stats.tuning_s:.1f} s", end=", ")
     print(f"{stats.unverified} unverified, {stats.failures} failures")
@@ -159,11 +159,14 @@ def main() -> None:
     parser.add_argument("--op", choices=["linear", "bmm_fp8"], action="append", help="default: both")
     parser.add_argument("--cache", help="a file in which to keep the picks")
     parser.add_argument("--held-out", action="store_true", help="the full-size layers of three other models instead")
+    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS, help="default: powers of two")
     options = parser.parse_args()
+    if not 1 <= min(options.tokens) <= 16:
+        parser.error("the smallest of --tokens must be a decode size: 1 to 16")
     if ON_GPU:
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream can't be captured
     for op in options.op or ["linear", "bmm_fp8"]:
-        run(op, HELD_OUT if options.held_out else SPLITS, options.cache)
+        run(op, HELD_OUT if options.held_out else SPLITS, sorted(set(options.tokens)), options.cache)
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, torch {torch.__version__}")
 
 
