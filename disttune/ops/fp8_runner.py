@@ -63,6 +63,9 @@ class Fp8Runner(OwnRunner):
         else:
             raise ValueError(f"bmm_fp8 has no tactic {tactic!r}")
 
+    def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
+        return tiles.least_lead(bucket[0]) if device_type == "cuda" else 0.0
+
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])
 

@@ -58,7 +58,9 @@ class LinearRunner(OwnRunner):
         batch = x[None]  # as models pass it, which costs the others a reshape and a view
         return lambda: run_pick(tactic, batch, weight, bias)[0]
 
-    def host_drift(self, bucket: tuple[int, ...]) -> float:
+    def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
+        if device_type == "cuda":
+            return tiles.least_lead(bucket[0])
         # Once arithmetic bounds them, routines trade places with the load on a shared host, within seconds.
         return 0.2 if bucket[0] > _MEMORY_BOUND_ROWS else 0.0
 

@@ -66,8 +66,8 @@ class OwnRunner(TunableRunner):
         """What leaves the CPU's caches as a call in a model finds them. It runs before each sample."""
         return None
 
-    def host_drift(self, bucket: tuple[int, ...]) -> float:
-        """The share by which a lead on the CPU may shrink after it is timed. A smaller lead isn't trusted."""
+    def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
+        """The share by which a lead may shrink between its timing and its use. A smaller lead isn't trusted."""
         return 0.0
 
     def as_served(self, inputs: list[Any], tactic: Any) -> Callable[[], Any] | None:

@@ -137,7 +137,7 @@ class Contest:
         if not isinstance(runner, OwnRunner):
             return NO_MARGIN
         margin = _OWN_MARGINS.get(device, NO_MARGIN)
-        return margin._replace(share=max(margin.share, runner.host_drift(bucket))) if device == "cpu" else margin
+        return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
     def _search(
         self, timed_by: dict[Candidate, Sequence[int]], margin: Margin
