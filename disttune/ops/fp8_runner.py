@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from disttune.ops import native, tile_launch, tiles
+from disttune.ops.linear_runner import least_lead_of_product
 from disttune.spec import FALLBACK
 from disttune.spec.runner import OwnRunner
 
@@ -64,7 +65,7 @@ class Fp8Runner(OwnRunner):
             raise ValueError(f"bmm_fp8 has no tactic {tactic!r}")
 
     def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
-        return tiles.least_lead(bucket[0]) if device_type == "cuda" else 0.0
+        return least_lead_of_product(bucket[0], device_type)
 
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])

@@ -14,6 +14,7 @@ ONEDNN_TRANSPOSED = "onednn_transposed"
 _MAX_MATVEC_ROWS = 4  # It reads the whole weight again for each row.
 _MAX_BATCHED_ROWS = 64  # Beyond this, the plain product fills the threads too.
 _MAX_BLOCKS = 64  # Each block costs a call from Python.
+_VECTOR_ROWS = 16  # A transposed product lays the rows along its vectors.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ def tactics(m: int, n: int, dtype: torch.dtype) -> list[Tactic]:
     onednn = [ONEDNN, ONEDNN_TRANSPOSED] if dtype == torch.float32 and torch.backends.mkldnn.is_available() else []
     batched = [tactic for tactic in _BATCHED if m <= _MAX_BATCHED_ROWS and n % tactic.parts == 0]
     return [TRANSPOSED, *matvec, *onednn, *blocked, *batched]
+
+
+def yields_to_torch(tactic: object, m: int) -> bool:
+    """A transposed product that wins at its bucket's power of two can lose a third on a ragged count of rows."""
+    return tactic in (TRANSPOSED, ONEDNN_TRANSPOSED) and m % _VECTOR_ROWS != 0 and m.bit_count() != 1
 
 
 def run(tactic: Tactic, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

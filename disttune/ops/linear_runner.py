@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from disttune.spec.runner import OwnRunner
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 _MEMORY_BOUND_ROWS = 64
+_PADDED_ROWS = 32
 
 Tactic = int | linear_cpu.Tactic | tiles.Tile
 
@@ -45,7 +47,7 @@ class LinearRunner(OwnRunner):
             y = x.new_empty(x.shape[0], weight.shape[0])
             tile_launch.multiply(tactic, x, weight, y, bias=bias)
             return y
-        if tactic == FALLBACK:
+        if tactic == FALLBACK or linear_cpu.yields_to_torch(tactic, len(x)):
             return F.linear(x, weight, bias)
         return linear_cpu.run(tactic, x, weight, bias)
 
@@ -59,10 +61,7 @@ class LinearRunner(OwnRunner):
         return lambda: run_pick(tactic, batch, weight, bias)[0]
 
     def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
-        if device_type == "cuda":
-            return tiles.least_lead(bucket[0])
-        # Once arithmetic bounds them, routines trade places with the load on a shared host, within seconds.
-        return 0.2 if bucket[0] > _MEMORY_BOUND_ROWS else 0.0
+        return least_lead_of_product(bucket[0], device_type)
 
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])
@@ -71,10 +70,18 @@ class LinearRunner(OwnRunner):
         return native.can_run(tactic)
 
 
+def least_lead_of_product(rows: int, device_type: str) -> float:
+    if device_type == "cuda":
+        # A bucket is timed at its most rows. cuBLAS gains more from fewer than a tile does, which pads them.
+        return 0.1 if rows > _PADDED_ROWS else 0.0
+    # Once arithmetic bounds them, routines trade places with the load on a shared host, within seconds.
+    return 0.2 if rows > _MEMORY_BOUND_ROWS else 0.0
+
+
 def prepare_pick(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> native.Product:
     """The quickest way to run `tactic` on tensors like these. `x` needn't be a matrix."""
-    if tactic == FALLBACK:
-        return F.linear
+    if tactic == FALLBACK or linear_cpu.yields_to_torch(tactic, x.shape[:-1].numel()):
+        return torch._C._nn.linear  # a patch of `F.linear` would outlive its removal
     return native.prepare_linear(x, weight, bias) if tactic == native.NATIVE else functools.partial(run_pick, tactic)
 
 

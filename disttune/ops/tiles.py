@@ -111,11 +111,6 @@ def tactics(m: int, n: int, k: int, itemsize: int, gpu: Gpu, batch: int = 1) -> 
     return [*whole, *split][:MAX_TACTICS]
 
 
-def least_lead(m: int) -> float:
-    """A bucket is timed at its most rows. Above 32, cuBLAS gains more from fewer than a tile does, which pads them."""
-    return 0.1 if m > 32 else 0.0
-
-
 def tiles_for(itemsize: int) -> list[Tile]:
     if itemsize == 2:
         return list(TILES)

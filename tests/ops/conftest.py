@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from disttune.ops import linear_cpu
 from disttune.ops.linear_op import OP_NAME
 from disttune.tuner import AutoTuner
 
@@ -28,6 +29,7 @@ def pick(monkeypatch):
             return runners[0], tactic
 
         monkeypatch.setattr(AutoTuner, "choose_one", choose_one)
+        monkeypatch.setattr(linear_cpu, "yields_to_torch", lambda *_: False)  # so that it runs on any rows
         return lookups
 
     return pick

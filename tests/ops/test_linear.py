@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import disttune
-from disttune.ops import linear
+from disttune.ops import linear, linear_cpu
 from disttune.ops.linear_cpu import Batched, Blocked
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import CONFIG, MAX_ROWS, RUNNER, bucket_of, buckets_up_to
@@ -218,6 +218,22 @@ def test_many_rows_need_a_larger_lead_on_the_cpu(tuner, monkeypatch):
         linear(*operands(128, 8, 8))
     picks = {entry.key.shapes[0][0]: entry.tactic for entry in tuner._state.table.in_use()}
     assert (picks[64], picks[128]) == ("transposed", -1)
+
+
+@pytest.mark.parametrize("tactic", ["transposed", *ONEDNN[1:]])
+def test_a_transposed_pick_leaves_a_ragged_count_of_rows_to_torch(tuner, monkeypatch, tactic):
+    x, weight, bias = operands(64, 8, 8)
+    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: [tactic])
+    with disttune.autotune():
+        linear(x, weight, bias)
+    run, transposed = linear_cpu.run, []
+    monkeypatch.setattr(linear_cpu, "run", lambda *call: transposed.append(len(call[1])) or run(*call))
+    with disttune.autotune(False, strict=True):
+        for rows in (3, 4, 9, 33, 48, 63, 64):
+            inputs = [x[None, :rows], weight, bias]
+            for _ in ("a first hit", "a repeated one"):
+                assert_is_linear(linear(*inputs), inputs)
+    assert transposed == [4, 4, 48, 48, 64, 64]
 
 
 def test_the_context_chooses_the_strategy():

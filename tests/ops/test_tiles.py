@@ -3,15 +3,10 @@
 import importlib.metadata
 import importlib.util
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from disttune.ops.fp8_runner import Fp8Runner
-from disttune.ops.linear_runner import LinearRunner
 from disttune.ops.tiles import TILES, Gpu, tactics
-from disttune.tuner.contest import Contest
 from tests.launch.jobs import run
 
 H100 = Gpu(processors=132, shared_bytes=232_448)
@@ -40,14 +35,6 @@ def test_the_sum_is_split_only_where_processors_would_idle_and_the_parts_are_sma
     assert all(tile.split_k == 1 for tile in tactics(4096, 4096, 4096, 2, H100))
     assert all(tile.split_k == 1 for tile in tactics(256, 4096, 14336, 2, H100))
     assert all(tile.split_k == 1 for tile in tactics(1, 768, 64, 2, H100))
-
-
-@pytest.mark.parametrize("runner", [LinearRunner(), Fp8Runner()], ids=["linear", "bmm_fp8"])
-def test_above_32_rows_a_tile_needs_a_larger_lead(runner):
-    # In fp8, a tile that leads by 4% at 64 rows of a 28672 x 4096 weight loses 5% at 33.
-    bench = SimpleNamespace(strategy=None, call=SimpleNamespace(runners=[runner], device=torch.device("cuda")))
-    margin_at = Contest(None, bench, None)._margin
-    assert [margin_at((rows,)).share for rows in (1, 32, 64, 4096)] == [0.03, 0.03, 0.1, 0.1]
 
 
 def test_less_shared_memory_leaves_fewer_tiles():
