@@ -17,7 +17,13 @@ def tuner():
 
 
 @pytest.fixture
-def pick(monkeypatch):
+def on_any_rows(monkeypatch):
+    """A transposed tactic runs even on the ragged counts that it would leave to torch."""
+    monkeypatch.setattr(linear_cpu, "yields_to_torch", lambda *_: False)
+
+
+@pytest.fixture
+def pick(monkeypatch, on_any_rows):
     """`pick(tactic)` makes every lookup give that tactic, and returns the list of inputs that were looked up."""
 
     def pick(tactic):
@@ -29,7 +35,6 @@ def pick(monkeypatch):
             return runners[0], tactic
 
         monkeypatch.setattr(AutoTuner, "choose_one", choose_one)
-        monkeypatch.setattr(linear_cpu, "yields_to_torch", lambda *_: False)  # so that it runs on any rows
         return lookups
 
     return pick

@@ -60,7 +60,7 @@ def without_lookup(tuner, monkeypatch):
 
 
 @pytest.mark.parametrize("tactic", [-1, "native", "transposed"])
-def test_calls_of_equal_size_each_get_their_own_result(tune, without_lookup, tactic):
+def test_calls_of_equal_size_each_get_their_own_result(tune, without_lookup, on_any_rows, tactic):
     draw, calls = random.Random(0), []
     for n, k in ((6, 4), (4, 6)):
         for leading in ((), (1,), (6,), (2, 3), (3, 2), (1, 6, 1), (2, 1, 1, 1, 1, 1, 3)):
