@@ -5,46 +5,26 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
+#include "dots.h"
+#include "panels.h"
 
-// 12 sums and 4 operands fill the 16 registers of AVX2.
-#define ROWS 3
-#define COLUMNS 4
+#define LINE_BYTES 64
 #define LINE_COLUMNS 16          // of y, in a cache line
-#define FETCHED 4                // bytes of the next columns for each term of these, so memory works during the sums
 #define BAND_BYTES (256 << 10)   // of x, which stays in L2 while the weight goes by
 #define TASK_BYTES (128 << 10)   // of the weight, the least that pays for handing a task out
 #define TASKS_A_THREAD 8         // so that a thread that is held up delays little
-#define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 4")
-#endif
-
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float quad __attribute__((vector_size(16)));
 
 static const int64_t ITEM_BYTES[] = {4, 2, 2, 1};
 
 typedef struct {
     Call call;
     const float *x, *bias;
+    int64_t matrix_rows;  // of x, where each matrix may be padded to whole panels
     int64_t band_rows, bands, strip_columns, strips;
     float *scratch;
-    _Alignas(64) atomic_llong next_task;
+    _Alignas(LINE_BYTES) atomic_llong next_task;
 } Job;
-
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 INLINE float from_bits(uint32_t bits) {
     float value;
@@ -72,92 +52,49 @@ static void widen(int64_t type, const void *restrict source, float *restrict to,
         for (int64_t i = 0; i < count; i++) to[i] = from_small(((const int8_t *)source)[i], 8, 3, 7, 0x7f);
 }
 
-INLINE quad folded(vector sums) {
-    union { vector whole; quad parts[LANES / 4]; } split = {sums};
-    UNROLLED for (int i = 1; i < LANES / 4; i++) split.parts[0] += split.parts[i];
-    return split.parts[0];
-}
-
-INLINE quad pair_sums(quad a, quad b) { return (quad){a[0], a[2], b[0], b[2]} + (quad){a[1], a[3], b[1], b[3]}; }
-
-INLINE vector loaded(const float *from) {
-    vector value = *(const vector *)from;
-#ifdef __x86_64__
-    __asm__("" : "+v"(value));  // or GCC loads it again for each product
-#endif
-    return value;
-}
-
-// Meanwhile it fetches `FETCHED * k` bytes from `ahead`, which needn't be valid.
-INLINE void tile(const int rows, const float *x, const float *const w[], int64_t k, uintptr_t ahead, quad totals[]) {
-    vector sums[ROWS][COLUMNS] = {0};
-    int64_t i = 0;
-    for (; i + LANES <= k; i += LANES) {
-        vector factors[ROWS];
-        __builtin_prefetch((const void *)(ahead + FETCHED * i), 0, 2);
-        UNROLLED for (int r = 0; r < rows; r++) factors[r] = loaded(x + r * k + i);
-        UNROLLED for (int c = 0; c < COLUMNS; c++) {
-            vector terms = loaded(w[c] + i);
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][c] += terms * factors[r];
-        }
-    }
-    UNROLLED for (int r = 0; r < rows; r++) {
-        vector *own = sums[r];
-        totals[r] = pair_sums(pair_sums(folded(own[0]), folded(own[1])), pair_sums(folded(own[2]), folded(own[3])));
-    }
-    for (; i < k; i++) {
-        quad terms = {w[0][i], w[1][i], w[2][i], w[3][i]};
-        UNROLLED for (int r = 0; r < rows; r++) totals[r] += terms * x[r * k + i];
-    }
-}
-
-// Up to four columns of the result, from `row` to `end`. Rows count through the batch.
-static void multiply_columns(
-    const Job *job, const char *weight, int64_t column, int64_t row, int64_t end, float *wide
-) {
-    const int64_t type = job->call.type, n = job->call.n, k = job->call.k, columns = least(COLUMNS, n - column);
-    const float *w[COLUMNS];
-    quad bias = {0};
-    for (int64_t c = 0; c < columns; c++) {
-        const char *source = weight + (column + c) * job->call.row_stride * ITEM_BYTES[type];
+// `wide` has room for the columns in float32, if they are of another type.
+INLINE Columns columns_at(const int width, const Job *job, const char *weight, int64_t first, float *wide) {
+    const int64_t type = job->call.type, n = job->call.n, k = job->call.k;
+    const int64_t row_bytes = job->call.row_stride * ITEM_BYTES[type];
+    Columns columns = {.scale = job->call.scale, .count = least(width, n - first), .n = n, .k = k};
+    columns.next = (uintptr_t)weight + (first + width) * row_bytes, columns.next_bytes = width * row_bytes;
+    for (int64_t c = 0; c < columns.count; c++) {
+        const char *source = weight + (first + c) * row_bytes;
         if (type != FLOAT32) widen(type, source, wide + c * k, k);
-        w[c] = type == FLOAT32 ? (const float *)source : wide + c * k;
-        if (job->bias) bias[c] = job->bias[column + c];
+        columns.w[c] = type == FLOAT32 ? (const float *)source : wide + c * k;
+        if (job->bias) columns.bias[c] = job->bias[first + c];
     }
-    for (int64_t c = columns; c < COLUMNS; c++) w[c] = w[0];
+    for (int64_t c = columns.count; c < width; c++) columns.w[c] = columns.w[0];
+    return columns;
+}
 
-    const int64_t step = COLUMNS * job->call.row_stride * ITEM_BYTES[type];
-    const uintptr_t next = (uintptr_t)weight + (column / COLUMNS + 1) * step;
-    for (int64_t fetched = 0; row < end; fetched += FETCHED * k) {
-        const uintptr_t ahead = fetched < step ? next + fetched : next;
-        const int64_t rows = end - row == 4 ? 2 : least(ROWS, end - row);  // one row alone leaves units idle
-        quad totals[ROWS];
-        if (rows == 3) tile(3, job->x + row * k, w, k, ahead, totals);
-        else if (rows == 2) tile(2, job->x + row * k, w, k, ahead, totals);
-        else tile(1, job->x + row * k, w, k, ahead, totals);
-        for (int64_t r = 0; r < rows; r++, row++) {
-            quad result = totals[r] * (float)job->call.scale + bias;
-            float *y = job->call.y + row * n + column;
-            if (columns == COLUMNS) memcpy(y, &result, sizeof result);
-            else for (int64_t c = 0; c < columns; c++) y[c] = result[c];
+// A band of one matrix's rows, times a strip of its columns.
+static void run_task(const Job *job, int64_t task, float *wide) {
+    const Call *call = &job->call;
+    const int64_t matrix = task / job->strips / job->bands, row = task / job->strips % job->bands * job->band_rows;
+    const int64_t rows = least(job->band_rows, call->m - row);
+    const int64_t first = task % job->strips * job->strip_columns, end = least(first + job->strip_columns, call->n);
+    const char *weight = call->weight + matrix * call->batch_stride * ITEM_BYTES[call->type];
+    const float *x = job->x + (matrix * job->matrix_rows + row) * call->k;
+    float *y = call->y + (matrix * call->m + row) * call->n;
+    if (call->packs)
+        for (int64_t column = first; column < end; column += PANEL_COLUMNS) {
+            const Columns columns = columns_at(PANEL_COLUMNS, job, weight, column, wide);
+            multiply_panels(&columns, x, rows, y + column);
         }
-    }
+    else
+        for (int64_t column = first; column < end; column += DOT_COLUMNS) {
+            const Columns columns = columns_at(DOT_COLUMNS, job, weight, column, wide);
+            multiply_rows(&columns, x, rows, y + column);
+        }
 }
 
 // Each thread starts with a task of its own: the shared counter costs microseconds when many ask at once.
 static void work(Job *job, int64_t thread, int64_t threads) {
-    const Call *call = &job->call;
-    float *wide = job->scratch ? job->scratch + thread * COLUMNS * call->k : NULL;
-    const int64_t tasks = call->batch * job->bands * job->strips;
-    for (int64_t task = thread; task < tasks; task = tasks > threads ? threads + job->next_task++ : tasks) {
-        int64_t matrix = task / job->strips / job->bands, band = task / job->strips % job->bands;
-        int64_t first_row = matrix * call->m + band * job->band_rows;
-        int64_t end_row = least(first_row + job->band_rows, (matrix + 1) * call->m);
-        int64_t first = task % job->strips * job->strip_columns, end = least(first + job->strip_columns, call->n);
-        const char *weight = call->weight + matrix * call->batch_stride * ITEM_BYTES[call->type];
-        for (int64_t column = first; column < end; column += COLUMNS)
-            multiply_columns(job, weight, column, first_row, end_row, wide);
-    }
+    float *wide = job->scratch ? job->scratch + thread * MAX_COLUMNS * job->call.k : NULL;
+    const int64_t tasks = job->call.batch * job->bands * job->strips;
+    for (int64_t task = thread; task < tasks; task = tasks > threads ? threads + job->next_task++ : tasks)
+        run_task(job, task, wide);
 }
 
 static void work_in_team(void *argument) {
@@ -165,37 +102,65 @@ static void work_in_team(void *argument) {
     work(job, job->call.team->member(), job->call.team->size());
 }
 
-int disttune_product(const Call *call) {
-    Job job = {.call = *call};
-    const int64_t m = call->m, n = call->n, k = call->k, x_count = call->batch * m * k;
-    if (!x_count || !n || !call->x || !call->weight || !call->y) return NO_OPERAND;
-
+// Returns the number of threads to use.
+static int64_t divide(Job *job) {
+    const Call *call = &job->call;
+    const int64_t m = call->m, n = call->n, k = call->k;
+    const int64_t rows = call->packs ? PANEL_ROWS : DOT_ROWS, columns = call->packs ? PANEL_COLUMNS : DOT_COLUMNS;
     // All threads or one: OpenMP ends those that a team leaves out, and torch's next op would have to start them again.
-    const double worthwhile = 4.0 * call->batch * n * k * ceil_div(m, ROWS) / TASK_BYTES;
+    const double worthwhile = 4.0 * call->batch * n * k * ceil_div(m, DOT_ROWS) / TASK_BYTES;
     const int64_t threads = call->team && worthwhile >= 1 ? call->threads : 1;
     const int64_t tasks = threads * least(worthwhile / threads + 1, TASKS_A_THREAD);
-    job.band_rows = ROWS * ceil_div(m, ROWS * ceil_div(4 * m * k, BAND_BYTES));
-    job.bands = ceil_div(m, job.band_rows);
+    job->band_rows = rows * ceil_div(m, rows * ceil_div(4 * m * k, BAND_BYTES));
+    job->bands = ceil_div(m, job->band_rows);
     // Threads share no cache line of y, unless that would leave some of them without work.
-    const int64_t all_bands = call->batch * job.bands;
+    const int64_t all_bands = call->batch * job->bands;
     if (all_bands * ceil_div(n, LINE_COLUMNS) < threads)
-        job.strip_columns = COLUMNS * ceil_div(n, COLUMNS * ceil_div(threads, all_bands));
-    else job.strip_columns = LINE_COLUMNS * ceil_div(n, LINE_COLUMNS * ceil_div(tasks, all_bands));
-    job.strips = ceil_div(n, job.strip_columns);
+        job->strip_columns = columns * ceil_div(n, columns * ceil_div(threads, all_bands));
+    else job->strip_columns = LINE_COLUMNS * ceil_div(n, LINE_COLUMNS * ceil_div(tasks, all_bands));
+    job->strips = ceil_div(n, job->strip_columns);
+    return threads;
+}
 
-    float *widened = NULL;
-    job.x = (const float *)call->x, job.bias = (const float *)call->bias;
-    if (call->type != FLOAT32) {
-        if (!(widened = malloc(sizeof(float) * (x_count + threads * COLUMNS * k + n)))) return NO_MEMORY;
-        widen(call->type, call->x, widened, x_count);
-        job.x = widened, job.scratch = widened + x_count;
-        float *bias = job.scratch + threads * COLUMNS * k;
-        if (call->bias) widen(call->type, call->bias, bias, n), job.bias = bias;
-    }
-    if (threads > 1) call->team->run(work_in_team, &job, threads, 0);
-    else work(&job, 0, 1);
-    free(widened);
-    return DONE;
+// These two point the job at a copy of its operands, and return the memory to free. NULL if there was none.
+static void *widen_operands(Job *job, int64_t threads) {
+    const Call *call = &job->call;
+    const int64_t x_count = call->batch * call->m * call->k, scratch_count = threads * MAX_COLUMNS * call->k;
+    float *x = malloc(sizeof(float) * (x_count + scratch_count + call->n));
+    if (!x) return NULL;
+    float *bias = x + x_count + scratch_count;
+    widen(call->type, call->x, x, x_count);
+    job->x = x, job->scratch = x + x_count;
+    if (call->bias) widen(call->type, call->bias, bias, call->n), job->bias = bias;
+    return x;
+}
+
+static void *pack_x(Job *job) {
+    const int64_t batch = job->call.batch, m = job->call.m, k = job->call.k;
+    job->matrix_rows = PANEL_ROWS * ceil_div(m, PANEL_ROWS);
+    char *memory = malloc(sizeof(float) * batch * job->matrix_rows * k + LINE_BYTES);
+    if (!memory) return NULL;
+    float *panels = (float *)(memory + -(uintptr_t)memory % LINE_BYTES);
+    for (int64_t matrix = 0; matrix < batch; matrix++)
+        for (int64_t row = 0; row < m; row += PANEL_ROWS) {
+            float *panel = panels + (matrix * job->matrix_rows + row) * k;
+            pack_panel(job->x + (matrix * m + row) * k, least(PANEL_ROWS, m - row), k, panel);
+        }
+    job->x = panels;
+    return memory;
+}
+
+int disttune_product(const Call *call) {
+    if (!call->batch || !call->m || !call->n || !call->k || !call->x || !call->weight || !call->y) return NO_OPERAND;
+    Job job = {.call = *call, .x = (const float *)call->x, .bias = (const float *)call->bias, .matrix_rows = call->m};
+    const int64_t threads = divide(&job);
+    void *widened = NULL, *packed = NULL;
+    const int has_memory = (call->type == FLOAT32 || (widened = widen_operands(&job, threads)))
+        && (!call->packs || (packed = pack_x(&job)));
+    if (has_memory && threads > 1) call->team->run(work_in_team, &job, threads, 0);
+    else if (has_memory) work(&job, 0, 1);
+    free(widened), free(packed);
+    return has_memory ? DONE : NO_MEMORY;
 }
 
 int disttune_evict(char *start, int64_t bytes) {

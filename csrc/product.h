@@ -19,6 +19,7 @@ typedef struct {
     float *y;
     const Team *team;  // or NULL
     int64_t threads;
+    int64_t packs;  // whether x is first transposed into panels
 } Call;
 
 int disttune_product(const Call *call);

@@ -5,7 +5,7 @@
 #include "product.h"
 
 // A plan is a tuple of these.
-enum { TYPE, BATCH, M, N, K, BATCH_STRIDE, ROW_STRIDE, SCALE, TEAM, COUNT_THREADS, ALLOCATE, FIELDS };
+enum { PACKS, TYPE, BATCH, M, N, K, BATCH_STRIDE, ROW_STRIDE, SCALE, TEAM, COUNT_THREADS, ALLOCATE, FIELDS };
 
 static PyObject *data_ptr;
 
@@ -21,6 +21,7 @@ static PyObject *multiply(PyObject *module, PyObject *const *args, Py_ssize_t co
         return PyErr_Format(PyExc_TypeError, "multiply takes a plan, x, weight and bias");
     PyObject **plan = PySequence_Fast_ITEMS(args[0]), *x = args[1], *weight = args[2], *bias = args[3];
     Call call = {
+        .packs = plan[PACKS] == Py_True,
         .type = PyLong_AsLongLong(plan[TYPE]),
         .batch = PyLong_AsLongLong(plan[BATCH]),
         .m = PyLong_AsLongLong(plan[M]),
@@ -43,7 +44,7 @@ static PyObject *multiply(PyObject *module, PyObject *const *args, Py_ssize_t co
     outcome = disttune_product(&call);
     Py_END_ALLOW_THREADS
     if (outcome == NO_MEMORY)
-        return PyErr_Format(PyExc_MemoryError, "the native tactic has no memory for its operands in float32");
+        return PyErr_Format(PyExc_MemoryError, "the native tactic has no memory for a copy of x");
     if (outcome == NO_OPERAND)
         return PyErr_Format(PyExc_RuntimeError, "the native tactic got a tensor that is empty, or has no memory");
     return Py_NewRef(y);

@@ -56,8 +56,8 @@ class Fp8Runner(OwnRunner):
             _cublas(a, b, a_scale, b_scale, out)
         elif tactic == DEQUANTIZE:
             _scaled_product(a.float(), b.float(), a_scale * b_scale, out)
-        elif tactic == native.NATIVE:
-            native.scaled_bmm(a, b.mT, a_scale.item() * b_scale.item(), out)
+        elif tactic in native.TACTICS:
+            native.scaled_bmm(tactic, a, b.mT, a_scale.item() * b_scale.item(), out)
             increment_version(out)
         elif tactic in (SHIFT, SHIFT_TRANSPOSED):
             _in_shifted_blocks(a, b, a_scale * b_scale, out, transposed=tactic == SHIFT_TRANSPOSED)

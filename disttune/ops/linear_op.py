@@ -35,7 +35,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     if is_dynamo_compiling():
         return call_in_graph(_REFERENCE, (x, weight, bias), {})
-    return _SHORTCUT.serve(x, weight, bias)
+    serve = _SHORTCUT.serve  # a method call's lookup costs a microsecond with cold caches
+    return serve(x, weight, bias)
 
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

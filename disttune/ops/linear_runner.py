@@ -41,8 +41,8 @@ class LinearRunner(OwnRunner):
 
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         x, weight, bias = inputs
-        if tactic == native.NATIVE:
-            return native.linear(x, weight, bias)
+        if tactic in native.TACTICS:
+            return native.linear(tactic, x, weight, bias)
         if isinstance(tactic, tiles.Tile):
             y = x.new_empty(x.shape[0], weight.shape[0])
             tile_launch.multiply(tactic, x, weight, y, bias=bias)
@@ -55,7 +55,7 @@ class LinearRunner(OwnRunner):
         x, weight, bias = inputs
         if x.is_cuda:  # where the host's time isn't counted
             return None
-        if tactic in (FALLBACK, native.NATIVE):
+        if tactic in (FALLBACK, *native.TACTICS):
             return functools.partial(prepare_pick(tactic, *inputs), *inputs)
         batch = x[None]  # as models pass it, which costs the others a reshape and a view
         return lambda: run_pick(tactic, batch, weight, bias)[0]
@@ -82,7 +82,9 @@ def prepare_pick(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) ->
     """The quickest way to run `tactic` on tensors like these. `x` needn't be a matrix."""
     if tactic == FALLBACK or linear_cpu.yields_to_torch(tactic, x.shape[:-1].numel()):
         return torch._C._nn.linear  # a patch of `F.linear` would outlive its removal
-    return native.prepare_linear(x, weight, bias) if tactic == native.NATIVE else functools.partial(run_pick, tactic)
+    if tactic in native.TACTICS:
+        return native.prepare_linear(tactic, x, weight, bias)
+    return functools.partial(run_pick, tactic)
 
 
 def run_pick(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The products' own CPU kernel, `csrc/product.c`, as a tactic."""
+"""The products' own CPU kernel, `csrc/product.c`, as two tactics."""
 
 import ctypes
 import functools
@@ -14,10 +14,13 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 from disttune.ops import extensions
 
 NATIVE = "native"
+PACKED = "native_packed"
+TACTICS = (NATIVE, PACKED)
 
+_MIN_PACKED_ROWS = 9  # Fewer would leave half of a vector empty, so they take the plain form.
 _MAX_ROWS = 512  # By here a BLAS has earned back its packing of the weight.
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
-_FILES = ("product.c", "product_module.c", "product.h", "references.h")
+_FILES = ("product.c", "product_module.c", "product.h", "dots.h", "panels.h", "vectors.h", "references.h")
 _FLAGS = ("-O3", "-ffp-contract=fast")  # GCC's -O2 gives little more than half the speed
 _TEAM_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _TEAM = (ctypes.c_void_p * len(_TEAM_FUNCTIONS))()
@@ -59,12 +62,14 @@ def find_team() -> int:
 def tactics(rows: int, weight: Tensor) -> list[str]:
     """`weight` is `[..., n, k]`."""
     suits = rows <= _MAX_ROWS and weight.dtype in _TYPES and weight.stride(-1) == 1
-    return [NATIVE] if suits and load_kernel() else []
+    if not suits or load_kernel() is None:
+        return []
+    return [NATIVE, PACKED] if rows >= _MIN_PACKED_ROWS else [NATIVE]
 
 
 def can_run(tactic: Any) -> bool:
     """False for a native pick that was tuned where there was a compiler, if there is none here."""
-    return tactic != NATIVE or load_kernel() is not None
+    return tactic not in TACTICS or load_kernel() is not None
 
 
 def evictor(weight: Tensor) -> Callable[[], object] | None:
@@ -79,45 +84,48 @@ def _evict(kernel: ModuleType, weight: Tensor) -> None:
     kernel.evict(weight.data_ptr(), weight.nbytes)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return prepare_linear(x, weight, bias)(x, weight, bias)
+def linear(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return prepare_linear(tactic, x, weight, bias)(x, weight, bias)
 
 
-def prepare_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
+def prepare_linear(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
     """`linear` for tensors with exactly these sizes, strides and dtypes, which it doesn't check again."""
     (n, k), (row_stride, column_stride) = weight.shape, weight.stride()
     if not x.is_contiguous() or (column_stride != 1 and k > 1) or (bias is not None and not bias.is_contiguous()):
-        return _on_copies
+        return functools.partial(_on_copies, tactic)
     shape, strides, m = [n], [1], 1
     for size in x.shape[-2::-1]:
         shape, strides, m = [size, *shape], [m * n, *strides], m * size
     allocate = functools.partial(_empty_strided_cpu, tuple(shape), tuple(strides), torch.float32)
-    product = _prepare(x, (1, m, n, k, 0, row_stride), 1.0, allocate)
+    product = _prepare(tactic, x, (1, m, n, k, 0, row_stride), 1.0, allocate)
     return product if x.dtype is torch.float32 else lambda x, weight, bias: product(x, weight, bias).to(x.dtype)
 
 
-def _on_copies(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _on_copies(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight if weight.stride(1) == 1 else weight.contiguous()
-    return linear(x.contiguous(), weight, None if bias is None else bias.contiguous())
+    return linear(tactic, x.contiguous(), weight, None if bias is None else bias.contiguous())
 
 
-def scaled_bmm(a: Tensor, weight: Tensor, scale: float, out: Tensor) -> None:
+def scaled_bmm(tactic: str, a: Tensor, weight: Tensor, scale: float, out: Tensor) -> None:
     """Writes `a @ weight.mT`, times `scale`, to the contiguous `out`."""
     a, (batch, n, k) = a.contiguous(), weight.shape
     if weight.stride(2) != 1:
         weight = weight.contiguous()
     y = out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    _prepare(a, (batch, a.shape[1], n, k, *weight.stride()[:2]), scale, lambda: y)(a, weight, None)
+    _prepare(tactic, a, (batch, a.shape[1], n, k, *weight.stride()[:2]), scale, lambda: y)(a, weight, None)
     if y is not out:
         out.copy_(y)
 
 
-def _prepare(x: Tensor, sizes: tuple[int, ...], scale: float, allocate: Callable[[], Tensor]) -> Product:
+def _prepare(tactic: str, x: Tensor, sizes: tuple[int, ...], scale: float, allocate: Callable[[], Tensor]) -> Product:
+    """`sizes` are the batch, m, n and k, and the weight's strides between matrices and between rows."""
     if not x.is_cpu or x.dtype not in _TYPES:  # only a pin leads here
         raise ValueError(f"the native tactic can't take {x.dtype} on {x.device}")
     if (kernel := load_kernel()) is None:
         raise RuntimeError("the native tactic couldn't be built here")
-    return functools.partial(kernel.multiply, (_TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate))
+    packs = tactic == PACKED and sizes[1] >= _MIN_PACKED_ROWS
+    plan = packs, _TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate
+    return functools.partial(kernel.multiply, plan)
 
 
 def _count_threads() -> int:

@@ -17,7 +17,7 @@ from tests.tuner.scripted import Clock
 TACTICS = [-1, "transposed", "matvec", Blocked("columns", 4), Blocked("rows", 2), Batched(8)]
 ONEDNN = ["onednn", "onednn_transposed"] if torch.backends.mkldnn.is_available() else []
 every_tactic = pytest.mark.parametrize("tactic", TACTICS, ids=str)
-every_float32_tactic = pytest.mark.parametrize("tactic", [*TACTICS, *ONEDNN, "native"], ids=str)
+every_float32_tactic = pytest.mark.parametrize("tactic", [*TACTICS, *ONEDNN, "native", "native_packed"], ids=str)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
