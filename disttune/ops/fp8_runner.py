@@ -64,6 +64,13 @@ class Fp8Runner(OwnRunner):
         else:
             raise ValueError(f"bmm_fp8 has no tactic {tactic!r}")
 
+    def at_size(self, inputs: list[Any], tactic: Any, size: int) -> Callable[[], None] | None:
+        a, b, a_scale, b_scale, out, backend = inputs
+        if a.is_cuda:
+            return None
+        cut = [a[:, :size].contiguous(), b, a_scale, b_scale, out[:, :size].contiguous(), backend]
+        return functools.partial(self.forward, cut, tactic=tactic)
+
     def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
         return least_lead_of_product(bucket[0], device_type)
 

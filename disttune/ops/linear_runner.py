@@ -60,6 +60,10 @@ class LinearRunner(OwnRunner):
         batch = x[None]  # as models pass it, which costs the others a reshape and a view
         return lambda: run_pick(tactic, batch, weight, bias)[0]
 
+    def at_size(self, inputs: list[Any], tactic: Any, size: int) -> Callable[[], Tensor] | None:
+        x, *others = inputs
+        return None if linear_cpu.yields_to_torch(tactic, size) else self.as_served([x[:size], *others], tactic)
+
     def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
         return least_lead_of_product(bucket[0], device_type)
 

@@ -74,6 +74,10 @@ class OwnRunner(TunableRunner):
         """The launch to time, where a repeated hit costs more or less than `forward`."""
         return None
 
+    def at_size(self, inputs: list[Any], tactic: Any, size: int) -> Callable[[], Any] | None:
+        """The launch to time with the bucketed dimension cut to `size`. None trusts a lead for the whole bucket."""
+        return None
+
 
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's instance attributes, slots included."""

@@ -15,7 +15,8 @@ from disttune.spec.space import Bucket
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
 from disttune.tuner.evidence import evidence_of
-from disttune.tuner.heat import NO_MARGIN, Heat, Margin
+from disttune.tuner.heat import NO_MARGIN, Heat, LeadCheck, Margin
+from disttune.tuner.low_end import LowEnd
 from disttune.tuner.parallel import DealtSearch
 from disttune.tuner.reports import Failure, Opening, Outcome
 from disttune.tuner.state import no_progress
@@ -66,7 +67,7 @@ class Contest:
             return give_up(f"preparing it failed: {problem}")
         if self._reuse(openings, timed_by, started):
             return None
-        heat, failures, tried = self._search(timed_by, self._margin(bucket))
+        heat, failures, tried = self._search(timed_by, bucket)
         winner = heat.decide()
         failures = {**failures, **heat.failures}
         if winner is None and not heat.complete:
@@ -139,12 +140,21 @@ class Contest:
         margin = _OWN_MARGINS.get(device, NO_MARGIN)
         return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
+    def _low_end_check(self, bucket: Bucket, default: Candidate | None) -> LeadCheck | None:
+        call = self._bench.call
+        if default is None or len(bucket) != 1 or not isinstance(call.runners[0], OwnRunner):
+            return None
+        smallest = 1 + max((size for size in self._bench.space.axes()[0] if size < bucket[0]), default=0)
+        share = _OWN_MARGINS.get(call.device.type, NO_MARGIN).share
+        return LowEnd(self._team, smallest, default, share).keeps_lead if smallest < bucket[0] else None
+
     def _search(
-        self, timed_by: dict[Candidate, Sequence[int]], margin: Margin
+        self, timed_by: dict[Candidate, Sequence[int]], bucket: Bucket
     ) -> tuple[Heat, dict[Candidate, Failure], int]:
         """The heat that decides, with the failures and the number of candidates tried."""
         default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, margin=margin)
+        margin, check = self._margin(bucket), self._low_end_check(bucket, default)
+        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, margin=margin, keeps_lead=check)
         if self._deals:
             owners = self._bench.context.session.owners.setdefault((self._bench.call.op, self._team.ranks), {})
             search = DealtSearch(self._team, heat, timed_by, default, owners)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from disttune.comm import DistributedError, name_ranks
@@ -23,6 +23,9 @@ class Margin(NamedTuple):
 
 
 NO_MARGIN = Margin(0.0, 0.0)
+
+# Asked once of a verified leader, with the ranks that time it. None says that the budget ran out.
+LeadCheck = Callable[[Candidate, Sequence[int], Deadline], bool | Failure | None]
 
 _MARGIN_ROUNDS = (24, 48, 96)  # further samples of each of the two, while a lead is in doubt
 _SAFE_MARGINS = 3  # A few samples can all fall in a slow mode, which their error doesn't show.
@@ -62,6 +65,7 @@ class Heat:
         lockstep: bool = False,
         top_k: int = 1,
         margin: Margin = NO_MARGIN,
+        keeps_lead: LeadCheck | None = None,
     ) -> None:
         self.deadline, self.top_k, self._margin = deadline, top_k, margin
         self.failures: dict[Candidate, Failure] = {}
@@ -69,6 +73,8 @@ class Heat:
         self.graph = True
         self.unverified_because: str | None = None
         self._team, self._default, self._lockstep = team, default, lockstep
+        self._keeps_lead = keeps_lead
+        self._confirmed: set[Candidate] = set()
         self._timed_by: dict[Candidate, Sequence[int]] = {}
         self._entrants: dict[Candidate, int] = {}
         self._verified: dict[Candidate, str | None] = {}
@@ -106,7 +112,7 @@ class Heat:
             self.run_race()
             self._settle_margin()
             leader = self._leader()
-            if leader is None or self._passes(leader):
+            if leader is None or (self._passes(leader) and self._stays_ahead(leader)):
                 self.unverified_because = None if leader is None else self._verified[leader]
                 return leader
 
@@ -249,3 +255,18 @@ class Heat:
             return False
         self._verified[candidate] = next(filter(None, (v.skipped_because for v in verdicts.values())), None)
         return True
+
+    def _stays_ahead(self, leader: Candidate) -> bool:
+        """One that doesn't leaves the race, but is no failure: nothing is wrong with it."""
+        has_rival = leader != self._default and self._default_index() in self._race.ranking()
+        if self._keeps_lead is None or not has_rival or leader in self._confirmed:
+            return True
+        outcome = self._keeps_lead(leader, self._timed_by[leader], self.deadline)
+        if isinstance(outcome, Failure):
+            self.disqualify(leader, outcome)
+        elif outcome is False:
+            self._race.disqualify(self._entrants[leader], RuntimeError("it lost its lead"))
+        else:
+            self._confirmed.add(leader)
+            self.complete &= outcome is not None
+        return leader in self._confirmed

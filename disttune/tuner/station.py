@@ -107,6 +107,18 @@ class LocalStation:
             results = self.timer.sample([self._launch(candidate) for candidate in batch], self._before())
         return [self._failure(result) if isinstance(result, Exception) else result for result in results]
 
+    def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
+        """One sample of each, on inputs that are cut to `size`. None unless their runners ask for that."""
+        problem, launches = self._problem, []
+        for candidate in batch:
+            runner, tactic = problem.runners[candidate.runner], problem.tactics[candidate]
+            if not isinstance(runner, OwnRunner) or (launch := runner.at_size(problem.inputs, tactic, size)) is None:
+                return None
+            launches.append(launch)
+        with self._blaming(batch):
+            results = zip(batch, self.timer.sample(launches, self._before()), strict=True)
+        return {c: self._failure(result) if isinstance(result, Exception) else result for c, result in results}
+
     def sample_unlaunched(self, batch: Sequence[Candidate]) -> list[float | Failure] | None:
         """A round that is also its candidates' first launch. None if one of them still had work to do for that."""
         stalled = False

@@ -124,6 +124,13 @@ class Trials:
             self._launch_first(unlaunched, Deadline(math.inf))
         return self._at_station("sample", batch, graph)
 
+    def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
+        """For verified candidates, which need no isolation."""
+        self._note(f"timing {self._op!r}")
+        results = self._local.sample_at(batch, size)
+        self.samples += len(results or ())
+        return results
+
     def verify(self, candidate: Candidate) -> Verdict:
         # In lockstep every rank has the same history, so this skips a launch on all of them or on none.
         if candidate not in self._verdicts:

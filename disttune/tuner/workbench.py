@@ -167,6 +167,9 @@ class Workbench:
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
         return self.trials.sample(batch, graph)
 
+    def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
+        return self.trials.sample_at(batch, size)
+
     def verify(self, candidate: Candidate) -> Verdict:
         return self.trials.verify(candidate)
 

@@ -8,6 +8,7 @@ import pytest
 
 from disttune import DistributedTuningStrategy, autotune
 from disttune.cache import read_cache
+from disttune.spec.runner import OwnRunner
 from tests.ranks.scripted import ROWS, SHARED, STRICT, Op, error_of, failing_on, favouring, files_in
 
 
@@ -39,6 +40,22 @@ def test_broadcast_takes_the_first_ranks_pick_and_only_it_measures(ranks):
             return op.pick(), op.stats.samples > 0, set(op.launches) - {-1}
 
     assert ranks.run(body) == [(3, True, {0, 1, 2, 3})] + [(3, False, {3})] * 3
+
+
+@pytest.mark.parametrize(("strategy", "pick"), [("broadcast", 0), ("merge", 1), ("parallel", 1)])
+def test_a_lead_at_a_buckets_low_end_must_hold_on_every_rank_that_measures(ranks, strategy, pick):
+    def body(job):
+        class Own(Op, OwnRunner):
+            def at_size(self, inputs, tactic, size):
+                costs = self.costs | ({0: 50} if job.rank == 2 else {})
+                return lambda: Op(costs)(inputs, tactic=tactic)
+
+        job.start()
+        op = Own({-1: 30, **favouring(0, 6)}, dynamic_tensor_specs=ROWS)
+        with autotune(strategy=strategy):
+            return op.pick(), op.stats.failures
+
+    assert ranks.run(body) == [(pick, 0)] * 4
 
 
 def test_the_configs_strategy_overrides_the_contexts(ranks):

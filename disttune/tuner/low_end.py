@@ -1,0 +1,46 @@
+"""A bucket is raced at its largest size. A ready-made op's pick must keep its lead at the smallest one too."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from disttune.tuner.budget import Deadline
+from disttune.tuner.call import Candidate
+from disttune.tuner.reports import Failure
+from disttune.tuner.team import Team
+from disttune.tuner.workbench import Workbench
+
+_DECISIVE_SCORE = 3  # pairs won less pairs lost. Counting them makes a first launch, or a delay, just one lost pair.
+_MAX_PAIRS = 15
+
+
+class LowEnd(NamedTuple):
+    team: Team
+    size: int
+    default: Candidate
+    share: float  # the lead that wins a pair
+
+    def keeps_lead(self, leader: Candidate, ranks: Sequence[int], deadline: Deadline) -> bool | Failure | None:
+        """None if the budget ended it."""
+        score = 0
+        for count in range(_MAX_PAIRS):
+            if count and deadline.passed():
+                return None
+            pair = [leader, self.default] if count % 2 else [self.default, leader]
+            replies = self.team.ask(Workbench.sample_at, dict.fromkeys(ranks, (pair, self.size))).values()
+            if None in replies:
+                return True
+            slowest = {c: _slowest([reply[c] for reply in replies if reply]) for c in pair}
+            leader_us, default_us = slowest[leader], slowest[self.default]
+            if isinstance(leader_us, Failure):
+                return leader_us
+            if isinstance(default_us, Failure):
+                return True
+            score += 1 if leader_us * (1 + self.share) < default_us else -1
+            if abs(score) == _DECISIVE_SCORE:
+                break
+        return score > 0
+
+
+def _slowest(results: Sequence[float | Failure]) -> float | Failure:
+    failure = next((result for result in results if isinstance(result, Failure)), None)
+    return failure or max(result for result in results if not isinstance(result, Failure))
