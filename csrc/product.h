@@ -1,4 +1,4 @@
-// The CPU kernel of `product.c`.
+// The CPU products of `product.c` and `blas.c`.
 
 #include <stdint.h>
 
@@ -23,6 +23,16 @@ typedef struct {
 } Call;
 
 int disttune_product(const Call *call);
+
+// As torch declares it.
+typedef void (*Sgemm)(
+    const char *transpose_a, const char *transpose_b, const int *m, const int *n, const int *k, const float *alpha,
+    const float *a, const int *a_stride, const float *b, const int *b_stride, const float *beta, float *c,
+    const int *c_stride
+);
+
+// For one float32 matrix, whose sizes fit an int, and whose rows don't overlap.
+int disttune_blas_product(const Call *call, Sgemm sgemm);
 
 // Takes memory out of every cache, for timing. Returns 0 on a CPU that has no quick way to do so.
 int disttune_evict(char *start, int64_t bytes);

@@ -1,11 +1,11 @@
-// `product.c` as a Python module. Only `ops/native.py` calls it, and has checked the tensors against the plan.
+// `product.c` and `blas.c` as a Python module. Only `ops/native.py` calls it, and has checked the plan's tensors.
 
 #include "references.h"
 
 #include "product.h"
 
 // A plan is a tuple of these.
-enum { PACKS, TYPE, BATCH, M, N, K, BATCH_STRIDE, ROW_STRIDE, SCALE, TEAM, COUNT_THREADS, ALLOCATE, FIELDS };
+enum { SGEMM, PACKS, TYPE, BATCH, M, N, K, BATCH_STRIDE, ROW_STRIDE, SCALE, TEAM, COUNT_THREADS, ALLOCATE, FIELDS };
 
 static PyObject *data_ptr;
 
@@ -32,6 +32,7 @@ static PyObject *multiply(PyObject *module, PyObject *const *args, Py_ssize_t co
         .scale = PyFloat_AsDouble(plan[SCALE]),
         .team = PyLong_AsVoidPtr(plan[TEAM]),
     };
+    const Sgemm sgemm = (Sgemm)PyLong_AsVoidPtr(plan[SGEMM]);
     OWNED threads = PyErr_Occurred() ? NULL : PyObject_CallNoArgs(plan[COUNT_THREADS]);
     if (!threads || (call.threads = PyLong_AsLongLong(threads)) == -1) return NULL;
     OWNED y = PyObject_CallNoArgs(plan[ALLOCATE]);
@@ -41,7 +42,7 @@ static PyObject *multiply(PyObject *module, PyObject *const *args, Py_ssize_t co
 
     int outcome;
     Py_BEGIN_ALLOW_THREADS
-    outcome = disttune_product(&call);
+    outcome = sgemm ? disttune_blas_product(&call, sgemm) : disttune_product(&call);
     Py_END_ALLOW_THREADS
     if (outcome == NO_MEMORY)
         return PyErr_Format(PyExc_MemoryError, "the native tactic has no memory for a copy of x");

@@ -56,7 +56,7 @@ class Fp8Runner(OwnRunner):
             _cublas(a, b, a_scale, b_scale, out)
         elif tactic == DEQUANTIZE:
             _scaled_product(a.float(), b.float(), a_scale * b_scale, out)
-        elif tactic in native.TACTICS:
+        elif tactic in (native.NATIVE, native.PACKED):
             native.scaled_bmm(tactic, a, b.mT, a_scale.item() * b_scale.item(), out)
             increment_version(out)
         elif tactic in (SHIFT, SHIFT_TRANSPOSED):

@@ -1,4 +1,4 @@
-"""The products' own CPU kernel, `csrc/product.c`, as two tactics."""
+"""The compiled CPU tactics: both forms of the products' own kernel, and a direct call of torch's BLAS."""
 
 import ctypes
 import functools
@@ -15,12 +15,15 @@ from disttune.ops import extensions
 
 NATIVE = "native"
 PACKED = "native_packed"
-TACTICS = (NATIVE, PACKED)
+BLAS = "blas"
+TACTICS = (NATIVE, PACKED, BLAS)
 
 _MIN_PACKED_ROWS = 9  # Fewer would leave half of a vector empty, so they take the plain form.
 _MAX_ROWS = 512  # By here a BLAS has earned back its packing of the weight.
+_MAX_BLAS_TERMS = 1 << 25  # In a longer product, what the direct call saves is under the margin.
+_MAX_INT = (1 << 31) - 1
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
-_FILES = ("product.c", "product_module.c", "product.h", "dots.h", "panels.h", "vectors.h", "references.h")
+_FILES = ("product.c", "blas.c", "product_module.c", "product.h", "dots.h", "panels.h", "vectors.h", "references.h")
 _FLAGS = ("-O3", "-ffp-contract=fast")  # GCC's -O2 gives little more than half the speed
 _TEAM_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _TEAM = (ctypes.c_void_p * len(_TEAM_FUNCTIONS))()
@@ -59,12 +62,27 @@ def find_team() -> int:
     return ctypes.addressof(_TEAM)
 
 
+@functools.cache
+def find_sgemm() -> int:
+    """The address of the `sgemm_` that torch calls, or 0."""
+    sgemm = getattr(ctypes.CDLL(torch._C.__file__), "sgemm_", None)
+    return 0 if sgemm is None else ctypes.cast(sgemm, ctypes.c_void_p).value or 0
+
+
 def tactics(rows: int, weight: Tensor) -> list[str]:
     """`weight` is `[..., n, k]`."""
     suits = rows <= _MAX_ROWS and weight.dtype in _TYPES and weight.stride(-1) == 1
     if not suits or load_kernel() is None:
         return []
-    return [NATIVE, PACKED] if rows >= _MIN_PACKED_ROWS else [NATIVE]
+    packed = [PACKED] if rows >= _MIN_PACKED_ROWS else []
+    blas = [BLAS] if rows * weight.numel() <= _MAX_BLAS_TERMS and _fits_blas(rows, weight) else []
+    return [NATIVE, *packed, *blas]
+
+
+def _fits_blas(rows: int, weight: Tensor) -> bool:
+    (n, k), row_stride = weight.shape[-2:], weight.stride(-2)
+    has_sgemm = weight.is_cpu and weight.dtype is torch.float32 and find_sgemm() != 0
+    return has_sgemm and k <= row_stride and max(rows, n, row_stride) <= _MAX_INT
 
 
 def can_run(tactic: Any) -> bool:
@@ -96,6 +114,8 @@ def prepare_linear(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) 
     shape, strides, m = [n], [1], 1
     for size in x.shape[-2::-1]:
         shape, strides, m = [size, *shape], [m * n, *strides], m * size
+    if tactic == BLAS and not _fits_blas(m, weight):
+        return torch._C._nn.linear
     allocate = functools.partial(_empty_strided_cpu, tuple(shape), tuple(strides), torch.float32)
     product = _prepare(tactic, x, (1, m, n, k, 0, row_stride), 1.0, allocate)
     return product if x.dtype is torch.float32 else lambda x, weight, bias: product(x, weight, bias).to(x.dtype)
@@ -124,9 +144,11 @@ def _prepare(tactic: str, x: Tensor, sizes: tuple[int, ...], scale: float, alloc
     if (kernel := load_kernel()) is None:
         raise RuntimeError("the native tactic couldn't be built here")
     packs = tactic == PACKED and sizes[1] >= _MIN_PACKED_ROWS
-    plan = packs, _TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate
+    sgemm = find_sgemm() if tactic == BLAS else 0
+    plan = sgemm, packs, _TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate
     return functools.partial(kernel.multiply, plan)
 
 
 def _count_threads() -> int:
+    """On a new thread, asking torch also makes it tell its BLAS."""
     return 1 if _is_forked else torch.get_num_threads()

@@ -141,12 +141,10 @@ class Contest:
         return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
     def _low_end_check(self, bucket: Bucket, default: Candidate | None) -> LeadCheck | None:
-        call = self._bench.call
-        if default is None or len(bucket) != 1 or not isinstance(call.runners[0], OwnRunner):
+        if default is None or len(bucket) != 1 or not isinstance(self._bench.call.runners[0], OwnRunner):
             return None
         smallest = 1 + max((size for size in self._bench.space.axes()[0] if size < bucket[0]), default=0)
-        share = _OWN_MARGINS.get(call.device.type, NO_MARGIN).share
-        return LowEnd(self._team, smallest, default, share).keeps_lead if smallest < bucket[0] else None
+        return LowEnd(self._team, smallest, default).keeps_lead if smallest < bucket[0] else None
 
     def _search(
         self, timed_by: dict[Candidate, Sequence[int]], bucket: Bucket

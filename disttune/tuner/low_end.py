@@ -1,4 +1,4 @@
-"""A bucket is raced at its largest size. A ready-made op's pick must keep its lead at the smallest one too."""
+"""A bucket is raced at its largest size. A ready-made op's pick must not lose at the smallest one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,6 @@ class LowEnd(NamedTuple):
     team: Team
     size: int
     default: Candidate
-    share: float  # the lead that wins a pair
 
     def keeps_lead(self, leader: Candidate, ranks: Sequence[int], deadline: Deadline) -> bool | Failure | None:
         """None if the budget ended it."""
@@ -35,7 +34,7 @@ class LowEnd(NamedTuple):
                 return leader_us
             if isinstance(default_us, Failure):
                 return True
-            score += 1 if leader_us * (1 + self.share) < default_us else -1
+            score += 1 if leader_us < default_us else -1
             if abs(score) == _DECISIVE_SCORE:
                 break
         return score > 0

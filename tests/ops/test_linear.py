@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import disttune
-from disttune.ops import linear, linear_cpu
+from disttune.ops import linear, linear_cpu, native
 from disttune.ops.linear_cpu import Batched, Blocked
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import CONFIG, MAX_ROWS, RUNNER, bucket_of, buckets_up_to
@@ -17,7 +17,7 @@ from tests.tuner.scripted import Clock
 TACTICS = [-1, "transposed", "matvec", Blocked("columns", 4), Blocked("rows", 2), Batched(8)]
 ONEDNN = ["onednn", "onednn_transposed"] if torch.backends.mkldnn.is_available() else []
 every_tactic = pytest.mark.parametrize("tactic", TACTICS, ids=str)
-every_float32_tactic = pytest.mark.parametrize("tactic", [*TACTICS, *ONEDNN, "native", "native_packed"], ids=str)
+every_float32_tactic = pytest.mark.parametrize("tactic", [*TACTICS, *ONEDNN, *native.TACTICS], ids=str)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)

@@ -55,8 +55,8 @@ def test_a_leader_that_loses_there_gives_way_to_the_next_and_is_no_failure(tuner
     assert tuner.stats["disttune::linear"].failures == 0
 
 
-@pytest.mark.parametrize(("share", "pick"), [(1.1, -1), (0.99, -1), (0.95, "native")])
-def test_the_lead_there_must_pass_the_margin(tune, share, pick):
+@pytest.mark.parametrize(("share", "pick"), [(1.01, -1), (0.99, "native")])
+def test_any_lead_there_will_do(tune, share, pick):
     assert tune({"native": lambda rows: torchs(rows) * (share if rows == 5 else 0.5)})[8].tactic == pick
 
 

@@ -18,10 +18,11 @@ from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import RUNNER
 from tests.ops.reference import assert_is_bmm, assert_is_linear, fp8_operands, operands, strided
 
+FORMS = ["native", "native_packed"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=native.TACTICS)
+@pytest.fixture(params=FORMS)
 def tactic(request, monkeypatch):
     monkeypatch.setattr(native, "_MIN_PACKED_ROWS", 1)
     return request.param
@@ -135,9 +136,9 @@ def test_it_is_listed_for_few_rows_of_a_weight_that_it_can_read_in_place():
 
 
 def test_up_to_eight_rows_take_the_plain_form():
-    assert [native.tactics(rows, torch.ones(8, 8)) for rows in (8, 9)] == [["native"], ["native", "native_packed"]]
     for rows in (8, 9):
-        plain, packed = (native.linear(tactic, *operands(rows, 16, 300)) for tactic in native.TACTICS)
+        assert ("native_packed" in native.tactics(rows, torch.ones(8, 8))) == (rows == 9)
+        plain, packed = (native.linear(tactic, *operands(rows, 16, 300)) for tactic in FORMS)
         assert torch.equal(plain, packed) == (rows == 8)  # their sums run in different orders
 
 

@@ -59,7 +59,7 @@ def without_lookup(tuner, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("tactic", [-1, "native", "native_packed", "transposed"])
+@pytest.mark.parametrize("tactic", [-1, "native", "native_packed", "blas", "transposed"])
 def test_calls_of_equal_size_each_get_their_own_result(tune, without_lookup, on_any_rows, tactic):
     draw, calls = random.Random(0), []
     for n, k in ((6, 4), (4, 6)):
