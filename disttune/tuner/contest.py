@@ -133,15 +133,22 @@ class Contest:
         self._record(openings, heat, pick, {}, 1, started, holders)
         return True
 
-    def _margin(self, bucket: Bucket) -> Margin:
-        runner, device = self._bench.call.runners[0], self._bench.call.device.type
-        if not isinstance(runner, OwnRunner):
-            return NO_MARGIN
+    def _new_heat(self, bucket: Bucket, default: Candidate | None) -> Heat:
+        """A ready-made op's default gives way on stricter terms than a user's."""
+        call, lockstep = self._bench.call, self._bench.lockstep
+        heat = functools.partial(Heat, self._team, self._deadline, default, lockstep=lockstep)
+        if default is None or not isinstance(runner := call.runners[0], OwnRunner):
+            return heat()
+        stand_in = Candidate.of(call.names[0], runner.stand_in)
+        return heat(margin=self._margin(runner, bucket), stand_in=stand_in, keeps_lead=self._low_end(bucket, default))
+
+    def _margin(self, runner: OwnRunner, bucket: Bucket) -> Margin:
+        device = self._bench.call.device.type
         margin = _OWN_MARGINS.get(device, NO_MARGIN)
         return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
-    def _low_end_check(self, bucket: Bucket, default: Candidate | None) -> LeadCheck | None:
-        if default is None or len(bucket) != 1 or not isinstance(self._bench.call.runners[0], OwnRunner):
+    def _low_end(self, bucket: Bucket, default: Candidate) -> LeadCheck | None:
+        if len(bucket) != 1:
             return None
         smallest = 1 + max((size for size in self._bench.space.axes()[0] if size < bucket[0]), default=0)
         return LowEnd(self._team, smallest, default).keeps_lead if smallest < bucket[0] else None
@@ -151,8 +158,7 @@ class Contest:
     ) -> tuple[Heat, dict[Candidate, Failure], int]:
         """The heat that decides, with the failures and the number of candidates tried."""
         default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        margin, check = self._margin(bucket), self._low_end_check(bucket, default)
-        heat = Heat(self._team, self._deadline, default, lockstep=self._bench.lockstep, margin=margin, keeps_lead=check)
+        heat = self._new_heat(bucket, default)
         if self._deals:
             owners = self._bench.context.session.owners.setdefault((self._bench.call.op, self._team.ranks), {})
             search = DealtSearch(self._team, heat, timed_by, default, owners)

@@ -65,6 +65,7 @@ class Heat:
         lockstep: bool = False,
         top_k: int = 1,
         margin: Margin = NO_MARGIN,
+        stand_in: Candidate | None = None,
         keeps_lead: LeadCheck | None = None,
     ) -> None:
         self.deadline, self.top_k, self._margin = deadline, top_k, margin
@@ -73,7 +74,7 @@ class Heat:
         self.graph = True
         self.unverified_because: str | None = None
         self._team, self._default, self._lockstep = team, default, lockstep
-        self._keeps_lead = keeps_lead
+        self._stand_in, self._keeps_lead = stand_in, keeps_lead
         self._confirmed: set[Candidate] = set()
         self._timed_by: dict[Candidate, Sequence[int]] = {}
         self._entrants: dict[Candidate, int] = {}
@@ -197,8 +198,11 @@ class Heat:
         if not ranking:
             return None
         default = self._default_index()
-        keeps_place = default is not None and default in ranking and not self._beats(ranking[0], default)
-        return self._default if keeps_place else list(self._entrants)[ranking[0]]
+        if default is None or default not in ranking or self._beats(ranking[0], default):
+            return list(self._entrants)[ranking[0]]
+        stand_in = None if self._stand_in is None else self._entrants.get(self._stand_in)
+        stands_in = stand_in is not None and stand_in in ranking and not self._race.clearly_faster(default, stand_in)
+        return self._stand_in if stands_in else self._default
 
     def _beats(self, leader: int, default: int) -> bool:
         if not self._race.clearly_faster(leader, default):
@@ -258,7 +262,7 @@ class Heat:
 
     def _stays_ahead(self, leader: Candidate) -> bool:
         """One that doesn't leaves the race, but is no failure: nothing is wrong with it."""
-        has_rival = leader != self._default and self._default_index() in self._race.ranking()
+        has_rival = leader not in (self._default, self._stand_in) and self._default_index() in self._race.ranking()
         if self._keeps_lead is None or not has_rival or leader in self._confirmed:
             return True
         outcome = self._keeps_lead(leader, self._timed_by[leader], self.deadline)

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from disttune.ops import native
+import disttune
+from disttune.ops import linear, native
 from disttune.ops.linear_runner import RUNNER
 from tests.ops.reference import assert_is_linear, operands, strided
+from tests.tuner.scripted import Clock
 
 pytestmark = pytest.mark.skipif(not native.find_sgemm(), reason="this torch doesn't export its BLAS")
 
@@ -41,6 +43,32 @@ def test_it_is_listed_for_small_float32_products():
     assert is_listed(*operands(64, 1024, 128))
     assert not is_listed(*operands(512, 1024, 128))
     assert not is_listed(*operands(4, 8, 8, torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("blas_us", "native_us", "pick"), [(1000, 990, "blas"), (1005, 2000, "blas"), (1100, 990, -1), (980, 900, "native")]
+)
+def test_it_takes_the_defaults_place_unless_it_is_clearly_slower(tuner, monkeypatch, blas_us, native_us, pick):
+    costs = {-1: 1000, "blas": blas_us, "native": native_us}
+    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: list(costs))
+    monkeypatch.setattr(
+        type(RUNNER), "as_served", lambda _, inputs, tactic: lambda: Clock.spend(costs[tactic]) or F.linear(*inputs)
+    )
+    Clock.install(monkeypatch.setattr)
+    with disttune.autotune():
+        linear(*operands(8, 8, 8))
+    assert [entry.tactic for entry in tuner._state.table.in_use()] == [pick] * 4
+
+
+def test_a_call_that_needs_gradients_runs_torchs_own_and_skips_the_lookup(tuner, monkeypatch):
+    x, weight, _ = operands(4, 8, 8)
+    weight.requires_grad_()
+    monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: ["blas"])
+    with disttune.autotune():
+        linear(x, weight)
+    first = linear(x, weight)
+    monkeypatch.setattr(type(tuner), "choose_one", None)
+    assert {y.grad_fn.name() for y in (first, linear(x, weight))} == {F.linear(x, weight).grad_fn.name()}
 
 
 def test_a_pick_that_it_cannot_take_runs_torchs_call(monkeypatch):

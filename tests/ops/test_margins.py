@@ -14,6 +14,6 @@ from disttune.tuner.contest import Contest
 @pytest.mark.parametrize(("device", "shares"), [("cuda", [0.03, 0.03, 0.1, 0.1]), ("cpu", [0.03, 0.03, 0.03, 0.2])])
 def test_more_rows_need_a_larger_lead(runner, device, shares):
     # On an H200, an fp8 tile that leads by 4% at 64 rows of a 28672 x 4096 weight loses 5% at 33.
-    bench = SimpleNamespace(strategy=None, call=SimpleNamespace(runners=[runner], device=torch.device(device)))
+    bench = SimpleNamespace(strategy=None, call=SimpleNamespace(device=torch.device(device)))
     margin_at = Contest(None, bench, None)._margin
-    assert [margin_at((rows,)).share for rows in (1, 32, 64, 128)] == shares
+    assert [margin_at(runner, (rows,)).share for rows in (1, 32, 64, 128)] == shares
