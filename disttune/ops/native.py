@@ -20,7 +20,7 @@ TACTICS = (NATIVE, PACKED, BLAS)
 
 _MIN_PACKED_ROWS = 9  # Fewer would leave half of a vector empty, so they take the plain form.
 _MAX_ROWS = 512  # By here a BLAS has earned back its packing of the weight.
-_MAX_BLAS_TERMS = 1 << 25  # In a longer product, what the direct call saves is under the margin.
+_MAX_BLAS_TERMS = 1 << 27  # A longer product gains under 1%, and racing the two would take many samples.
 _MAX_INT = (1 << 31) - 1
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 _FILES = ("product.c", "blas.c", "product_module.c", "product.h", "dots.h", "panels.h", "vectors.h", "references.h")
@@ -71,12 +71,14 @@ def find_sgemm() -> int:
 
 def tactics(rows: int, weight: Tensor) -> list[str]:
     """`weight` is `[..., n, k]`."""
-    suits = rows <= _MAX_ROWS and weight.dtype in _TYPES and weight.stride(-1) == 1
-    if not suits or load_kernel() is None:
+    if weight.dtype not in _TYPES or weight.stride(-1) != 1:
         return []
-    packed = [PACKED] if rows >= _MIN_PACKED_ROWS else []
-    blas = [BLAS] if rows * weight.numel() <= _MAX_BLAS_TERMS and _fits_blas(rows, weight) else []
-    return [NATIVE, *packed, *blas]
+    suits = {
+        NATIVE: rows <= _MAX_ROWS,
+        PACKED: _MIN_PACKED_ROWS <= rows <= _MAX_ROWS,
+        BLAS: rows * weight.numel() <= _MAX_BLAS_TERMS and _fits_blas(rows, weight),
+    }
+    return [tactic for tactic in TACTICS if suits[tactic] and load_kernel()]
 
 
 def _fits_blas(rows: int, weight: Tensor) -> bool:

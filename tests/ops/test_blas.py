@@ -40,8 +40,8 @@ def test_it_is_listed_for_small_float32_products():
     def is_listed(*inputs):
         return "blas" in RUNNER.get_valid_tactics(inputs, None)
 
-    assert is_listed(*operands(64, 1024, 128))
-    assert not is_listed(*operands(512, 1024, 128))
+    assert is_listed(*operands(1024, 1024, 128))
+    assert not is_listed(*operands(2048, 1024, 128))
     assert not is_listed(*operands(4, 8, 8, torch.bfloat16))
 
 
