@@ -48,7 +48,8 @@ class KnownTactics:
             self._runners |= {identity: name, name: name}
         named = set()
         found = [(name_among(entry.runner, entry.key.runners), entry.tactic)]
-        found += [item[:2] for part in ("finalists", "failures", "others") for item in entry.candidates_in(part)]
+        parts = "finalists", "failures", "set_aside", "others"
+        found += [item[:2] for part in parts for item in entry.candidates_in(part)]
         for runner, tactic in found:
             # A function's default is pinned by its name, which holds even if the list is put in another order.
             own = entry.named_default[0] if tactic == -1 and entry.named_default not in ((), (-1,)) else tactic

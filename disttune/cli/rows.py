@@ -100,6 +100,7 @@ def notes(entry: Entry, *, cached: bool = False) -> list[str]:
     failures = entry.evidence.get("failures")
     kinds = [item.get("kind") for item in failures if isinstance(item, dict)] if isinstance(failures, list) else []
     rejected = kinds.count("VerificationError")
+    set_aside = len(entry.candidates_in("set_aside"))
     applying = {
         f"rank {entry.rank}": entry.rank is not None,
         f"group of {entry.group_size}": entry.group_size is not None,
@@ -108,5 +109,6 @@ def notes(entry: Entry, *, cached: bool = False) -> list[str]:
         "unverified": not entry.evidence.get("verified") and not entry.pin,
         f"{rejected} rejected": rejected > 0,
         f"{len(kinds) - rejected} failed": len(kinds) > rejected,
+        f"{set_aside} set aside": set_aside > 0,
     }
     return [note for note, applies in applying.items() if applies]

@@ -148,10 +148,9 @@ class Contest:
         return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
     def _low_end(self, bucket: Bucket, default: Candidate) -> LeadCheck | None:
-        if len(bucket) != 1:
+        if len(bucket) != 1 or bucket[0] <= 2:
             return None
-        smallest = 1 + max((size for size in self._bench.space.axes()[0] if size < bucket[0]), default=0)
-        return LowEnd(self._team, smallest, default).keeps_lead if smallest < bucket[0] else None
+        return LowEnd(self._team, bucket[0] // 2 + 1, default).keeps_lead
 
     def _search(
         self, timed_by: dict[Candidate, Sequence[int]], bucket: Bucket

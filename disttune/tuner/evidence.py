@@ -23,7 +23,8 @@ def evidence_of(
     measurements = sorted(heat.measurements(), key=lambda measurement: measurement.config != winner)
     default = next((m for m in measurements if m.config.is_fallback), None)
     finalists = [m for n, m in enumerate(measurements) if all_are_finalists or n < _FINALISTS_SHOWN or m is default]
-    named = {*failures, *(m.config for m in finalists)}
+    set_aside = [{**_names(m.config), **_summary(m)} for m in heat.set_aside.values()]
+    named = {*failures, *heat.set_aside, *(m.config for m in finalists)}
     others = [_names(c) for c in listed if c not in named] if len(listed) <= _SHORT_LIST else []
     return {
         **_summary(measurements[0]),
@@ -42,6 +43,7 @@ def evidence_of(
             {**_names(candidate), "rank": failure.rank, "kind": failure.kind, "message": failure.message}
             for candidate, failure in failures.items()
         ],
+        **({"set_aside": set_aside} if set_aside else {}),
         **({"others": others} if others else {}),  # so that `pin` can tell a typo
         "listed": len(listed),
     }

@@ -30,6 +30,7 @@ LeadCheck = Callable[[Candidate, Sequence[int], Deadline], bool | Failure | None
 _MARGIN_ROUNDS = (24, 48, 96)  # further samples of each of the two, while a lead is in doubt
 _SAFE_MARGINS = 3  # A few samples can all fall in a slow mode, which their error doesn't show.
 _MARGIN_ROUNDS_BELOW_US = 200.0
+_STAND_IN_SLACK = 1.03  # noise can hide its lead, but a larger loss means that the default runs another routine
 
 
 class Station(Protocol):
@@ -70,11 +71,12 @@ class Heat:
     ) -> None:
         self.deadline, self.top_k, self._margin = deadline, top_k, margin
         self.failures: dict[Candidate, Failure] = {}
+        self.set_aside: dict[Candidate, Measurement] = {}  # leaders that didn't keep their lead
         self.complete = True
         self.graph = True
         self.unverified_because: str | None = None
         self._team, self._default, self._lockstep = team, default, lockstep
-        self._stand_in, self._keeps_lead = stand_in, keeps_lead
+        self.stand_in, self._keeps_lead = stand_in, keeps_lead
         self._confirmed: set[Candidate] = set()
         self._timed_by: dict[Candidate, Sequence[int]] = {}
         self._entrants: dict[Candidate, int] = {}
@@ -137,6 +139,10 @@ class Heat:
         return {rank: statistics.median(times) for rank, times in self._samples_us[candidate].items()}
 
     @property
+    def dropped(self) -> int:
+        return len(self.failures) + len(self.set_aside)
+
+    @property
     def tried(self) -> set[Candidate]:
         return {*self._entrants, *self.failures}
 
@@ -168,6 +174,7 @@ class Heat:
         self._race = Race(len(self._entrants), top_k=self.top_k, default=default)
         self._margin_rounds = [] if self._margin == NO_MARGIN else list(_MARGIN_ROUNDS)
         self._samples_us = defaultdict(lambda: defaultdict(list))
+        self.set_aside = {}
         for candidate, failure in self.failures.items():
             self.disqualify(candidate, failure)
 
@@ -200,9 +207,14 @@ class Heat:
         default = self._default_index()
         if default is None or default not in ranking or self._beats(ranking[0], default):
             return list(self._entrants)[ranking[0]]
-        stand_in = None if self._stand_in is None else self._entrants.get(self._stand_in)
-        stands_in = stand_in is not None and stand_in in ranking and not self._race.clearly_faster(default, stand_in)
-        return self._stand_in if stands_in else self._default
+        return self.stand_in if self._can_stand_in(default) else self._default
+
+    def _can_stand_in(self, default: int) -> bool:
+        index = None if self.stand_in is None else self._entrants.get(self.stand_in)
+        if index is None or index not in self._race.ranking():
+            return False
+        own_us, default_us = (self._race.measurement(entrant, None).median_us for entrant in (index, default))
+        return own_us <= _STAND_IN_SLACK * default_us
 
     def _beats(self, leader: int, default: int) -> bool:
         if not self._race.clearly_faster(leader, default):
@@ -262,13 +274,14 @@ class Heat:
 
     def _stays_ahead(self, leader: Candidate) -> bool:
         """One that doesn't leaves the race, but is no failure: nothing is wrong with it."""
-        has_rival = leader not in (self._default, self._stand_in) and self._default_index() in self._race.ranking()
+        has_rival = leader not in (self._default, self.stand_in) and self._default_index() in self._race.ranking()
         if self._keeps_lead is None or not has_rival or leader in self._confirmed:
             return True
         outcome = self._keeps_lead(leader, self._timed_by[leader], self.deadline)
         if isinstance(outcome, Failure):
             self.disqualify(leader, outcome)
         elif outcome is False:
+            self.set_aside[leader] = self._race.measurement(self._entrants[leader], leader)
             self._race.disqualify(self._entrants[leader], RuntimeError("it lost its lead"))
         else:
             self._confirmed.add(leader)

@@ -1,4 +1,4 @@
-"""A bucket is raced at its largest size. A ready-made op's pick must not lose at the smallest one."""
+"""A bucket is raced at its largest size. A ready-made op's pick must not lose just above half of that."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from disttune.tuner.workbench import Workbench
 
 _DECISIVE_SCORE = 3  # pairs won less pairs lost. Counting them makes a first launch, or a delay, just one lost pair.
 _MAX_PAIRS = 15
+_TIE = 1.02  # or chance would decide between a tie there and the gain above
 
 
 class LowEnd(NamedTuple):
@@ -34,7 +35,7 @@ class LowEnd(NamedTuple):
                 return leader_us
             if isinstance(default_us, Failure):
                 return True
-            score += 1 if leader_us < default_us else -1
+            score += 1 if leader_us < _TIE * default_us else -1
             if abs(score) == _DECISIVE_SCORE:
                 break
         return score > 0

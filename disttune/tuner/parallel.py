@@ -75,13 +75,15 @@ class DealtSearch:
             # No rank times while another still compiles or loads, on cores or a GPU that they may share.
             self._team.ask(warm, {rank: (share, math.inf) for rank, share in shares.items()})
         while True:
-            failures_before = len(self._finals.failures)
+            dropped_before = self._finals.dropped
             self._screen(shares)
             hurried = self._finals.deadline.passed() or not self._finals.complete
-            leaders = sorted(self.screened, key=lambda c: self.screened[c].median_us)[: 1 if hurried else self._places]
-            winner = self._promote([self._default, *leaders] if self._default else leaders)
-            # A finalist that failed elsewhere may have knocked out better ones at home.
-            if len(self._finals.failures) == failures_before or self._finals.deadline.passed():
+            left = [candidate for candidate in self.screened if candidate not in self._finals.set_aside]
+            leaders = sorted(left, key=lambda c: self.screened[c].median_us)[: 1 if hurried else self._places]
+            stand_in = self._finals.stand_in if self._finals.stand_in in self.screened and not hurried else None
+            winner = self._promote([candidate for candidate in (self._default, stand_in, *leaders) if candidate])
+            # A finalist that was dropped may have knocked out better ones at home.
+            if self._finals.dropped == dropped_before or self._finals.deadline.passed():
                 break
         if winner is None and self.screened.keys() - self._finals.tried:
             self._finals.complete = False

@@ -46,9 +46,9 @@ def test_it_is_listed_for_small_float32_products():
 
 
 @pytest.mark.parametrize(
-    ("blas_us", "native_us", "pick"), [(1000, 990, "blas"), (1005, 2000, "blas"), (1100, 990, -1), (980, 900, "native")]
+    ("blas_us", "native_us", "pick"), [(1000, 990, "blas"), (1005, 2000, "blas"), (1040, 990, -1), (980, 900, "native")]
 )
-def test_it_takes_the_defaults_place_unless_it_is_clearly_slower(tuner, monkeypatch, blas_us, native_us, pick):
+def test_it_takes_the_defaults_place_unless_it_is_slower_by_3_percent(tuner, monkeypatch, blas_us, native_us, pick):
     costs = {-1: 1000, "blas": blas_us, "native": native_us}
     monkeypatch.setattr(type(RUNNER), "get_valid_tactics", lambda *args: list(costs))
     monkeypatch.setattr(

@@ -1,4 +1,4 @@
-"""A product's pick on the CPU serves fewer rows than it was raced at, and must lead there too."""
+"""A product's pick on the CPU serves fewer rows than it was raced at, and must not lose there."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import disttune
+from disttune.cli import main
 from disttune.ops import bmm_fp8, linear
 from disttune.ops.fp8_runner import Fp8Runner
 from disttune.ops.linear_runner import LinearRunner
@@ -55,16 +56,25 @@ def test_a_leader_that_loses_there_gives_way_to_the_next_and_is_no_failure(tuner
     assert tuner.stats["disttune::linear"].failures == 0
 
 
-@pytest.mark.parametrize(("share", "pick"), [(1.01, -1), (0.99, "native")])
-def test_any_lead_there_will_do(tune, share, pick):
+@pytest.mark.parametrize(("share", "pick"), [(1.03, -1), (1.01, "native")])
+def test_a_tie_there_will_do(tune, share, pick):
     assert tune({"native": lambda rows: torchs(rows) * (share if rows == 5 else 0.5)})[8].tactic == pick
 
 
-def test_a_named_bucket_starts_above_the_one_before(tune):
+def test_a_named_bucket_is_checked_just_above_its_half_too(tune):
     timed = set()
     entries = tune({"native": lambda rows: timed.add(rows) or steady(rows)}, tuning_buckets=[2, 8])
-    assert timed == {1, 2, 3, 8}
+    assert timed == {2, 5, 8}
     assert entries[8].tactic == "native"
+
+
+def test_the_file_and_the_commands_say_what_was_set_aside(tune, tmp_path, capsys):
+    path, page = tmp_path / "cache.json", tmp_path / "report.html"
+    (item,) = tune({"native": padded}, cache_path=path)[8].evidence["set_aside"]
+    assert (item["tactic"], item["time_us"]) == ("native", padded(8))
+    assert main(["show", str(path)]) == main(["report", str(path), "-o", str(page)]) == 0
+    assert capsys.readouterr().out.count("1 set aside") == 2
+    assert "led here, but lost to the default on fewer rows" in page.read_text(encoding="utf-8")
 
 
 def test_a_slow_first_launch_there_costs_no_pick(tune):

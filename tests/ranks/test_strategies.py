@@ -42,12 +42,12 @@ def test_broadcast_takes_the_first_ranks_pick_and_only_it_measures(ranks):
     assert ranks.run(body) == [(3, True, {0, 1, 2, 3})] + [(3, False, {3})] * 3
 
 
-@pytest.mark.parametrize(("strategy", "pick"), [("broadcast", 0), ("merge", 1), ("parallel", 1)])
+@pytest.mark.parametrize(("strategy", "pick"), [("broadcast", 0), ("merge", 4), ("parallel", 4)])
 def test_a_lead_at_a_buckets_low_end_must_hold_on_every_rank_that_measures(ranks, strategy, pick):
     def body(job):
         class Own(Op, OwnRunner):
             def at_size(self, inputs, tactic, size):
-                costs = self.costs | ({0: 50} if job.rank == 2 else {})
+                costs = self.costs | (dict.fromkeys(range(4), 50) if job.rank == 2 else {})
                 return lambda: Op(costs)(inputs, tactic=tactic)
 
         job.start()
@@ -56,6 +56,19 @@ def test_a_lead_at_a_buckets_low_end_must_hold_on_every_rank_that_measures(ranks
             return op.pick(), op.stats.failures
 
     assert ranks.run(body) == [(pick, 0)] * 4
+
+
+@pytest.mark.parametrize("strategy", SHARED)
+def test_a_stand_in_needs_no_place_among_the_leaders(ranks, strategy):
+    def body(job):
+        class Own(Op, OwnRunner):
+            stand_in = "direct"
+
+        job.start()
+        with autotune(strategy=strategy):
+            return Own({-1: 100, "direct": 100, **dict.fromkeys(range(5), 99)}).pick()
+
+    assert ranks.run(body) == ["direct"] * 4
 
 
 def test_the_configs_strategy_overrides_the_contexts(ranks):

@@ -16,7 +16,7 @@ from disttune.cli.report.results import Failure, Finalist, Result, searches, who
 from disttune.cli.report.stragglers import Field
 from disttune.cli.report.text import elapsed, visible
 from disttune.cli.report.totals import totals_of
-from disttune.cli.rows import bucket_text, environment_text
+from disttune.cli.rows import bucket_text, environment_text, tactic_label
 
 _STYLES = 7  # the series that colour and shape can tell apart
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
@@ -173,6 +173,8 @@ def _method(result: Result, comparison: Comparison | None) -> Iterable[str]:
         yield f"unverified: {because}"
     if result.pick.is_default and not entry.pin and len(result.finalists) > 1:
         yield "the default keeps its place unless another is clearly faster"
+    for _, tactic, _ in entry.candidates_in("set_aside"):
+        yield f"{tactic_label(entry, tactic)} led here, but lost to the default on fewer rows"
     if entry.parts > 1:
         yield f"one search made {entry.parts:,} entries, and each shows the slowest rank's times"
     if comparison is not None and comparison.caveat:
