@@ -148,9 +148,11 @@ class Contest:
         return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
     def _low_end(self, bucket: Bucket, default: Candidate) -> LeadCheck | None:
-        if len(bucket) != 1 or bucket[0] <= 2:
+        if len(bucket) != 1:
             return None
-        return LowEnd(self._team, bucket[0] // 2 + 1, default).keeps_lead
+        # Not below half: those who name buckets far apart run few counts between them.
+        below = max([bucket[0] // 2, *(size for size in self._bench.space.axes()[0] if size < bucket[0])])
+        return LowEnd(self._team, below + 1, default).keeps_lead if below + 1 < bucket[0] else None
 
     def _search(
         self, timed_by: dict[Candidate, Sequence[int]], bucket: Bucket

@@ -11,7 +11,7 @@ from disttune.search import Measurement, Race
 from disttune.search.budget import run_within
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
-from disttune.tuner.reports import Failure, Screening, Verdict, Warming
+from disttune.tuner.reports import Banned, Failure, Screening, Verdict, Warming
 from disttune.tuner.team import Team
 
 
@@ -39,7 +39,7 @@ class Station(Protocol):
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> Warming: ...
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]: ...
     def verify(self, candidate: Candidate) -> Verdict: ...
-    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening: ...
+    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening: ...
 
 
 def warm(station: Station, candidates: Sequence[Candidate], limit_s: float) -> Warming:
@@ -124,6 +124,11 @@ class Heat:
         if candidate in self._entrants:
             self._race.disqualify(self._entrants[candidate], RuntimeError(failure))
 
+    def withdraw(self, candidate: Candidate) -> None:
+        """It leaves the race, but is no failure: nothing is wrong with it."""
+        if candidate in self._entrants:
+            self._race.disqualify(self._entrants[candidate], RuntimeError("set aside"))
+
     def insist_on_events(self) -> None:
         """Times taken with and without graphs can't be compared, so the race starts over."""
         if self.graph:
@@ -174,9 +179,10 @@ class Heat:
         self._race = Race(len(self._entrants), top_k=self.top_k, default=default)
         self._margin_rounds = [] if self._margin == NO_MARGIN else list(_MARGIN_ROUNDS)
         self._samples_us = defaultdict(lambda: defaultdict(list))
-        self.set_aside = {}
         for candidate, failure in self.failures.items():
             self.disqualify(candidate, failure)
+        for candidate in self.set_aside:
+            self.withdraw(candidate)
 
     def _shares(self, candidates: Sequence[Candidate]) -> dict[int, list[Candidate]]:
         shares = defaultdict(list)
@@ -273,7 +279,6 @@ class Heat:
         return True
 
     def _stays_ahead(self, leader: Candidate) -> bool:
-        """One that doesn't leaves the race, but is no failure: nothing is wrong with it."""
         has_rival = leader not in (self._default, self.stand_in) and self._default_index() in self._race.ranking()
         if self._keeps_lead is None or not has_rival or leader in self._confirmed:
             return True
@@ -282,7 +287,7 @@ class Heat:
             self.disqualify(leader, outcome)
         elif outcome is False:
             self.set_aside[leader] = self._race.measurement(self._entrants[leader], leader)
-            self._race.disqualify(self._entrants[leader], RuntimeError("it lost its lead"))
+            self.withdraw(leader)
         else:
             self._confirmed.add(leader)
             self.complete &= outcome is not None

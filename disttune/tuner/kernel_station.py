@@ -1,7 +1,7 @@
 """The launches of `exhaustive_search` on one rank."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from disttune.log import logger
@@ -11,7 +11,7 @@ from disttune.timing.isolation import CannotIsolateError, Isolated, WorkerLostEr
 from disttune.tuner.call import Candidate
 from disttune.tuner.kernel_launcher import Job, Launcher, MakeJob, NumberedLaunch
 from disttune.tuner.parallel import Screener
-from disttune.tuner.reports import Failure, Screening, Verdict, Warming, name_any_of
+from disttune.tuner.reports import Banned, Failure, Screening, Verdict, Warming, name_any_of
 
 
 class KernelStation:
@@ -56,7 +56,7 @@ class KernelStation:
     def verify(self, candidate: Candidate) -> Verdict:
         return Verdict(None)  # there is no reference, and every rank has run the finalists
 
-    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
+    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
         return self._screener.screen(share, banned, limit_s)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A bucket is raced at its largest size. A ready-made op's pick must not lose just above half of that."""
+"""A bucket is raced at its largest size. A ready-made op's pick must not lose at its low end."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -10,7 +10,7 @@ from disttune.search import Measurement
 from disttune.tuner.budget import Deadline
 from disttune.tuner.call import Candidate
 from disttune.tuner.heat import Heat, Station, warm
-from disttune.tuner.reports import Failure, Screening
+from disttune.tuner.reports import Banned, Failure, Screening
 from disttune.tuner.team import Team
 
 FINALISTS = 3
@@ -26,13 +26,16 @@ class Screener:
         self._heat = Heat(Team(station, rank), Deadline(0), top_k=top_k)
         self._rank = rank
 
-    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
-        """Called again, it goes on without the `banned`."""
+    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
+        """Called again, it goes on without the `banned`. Those that have no failure were set aside."""
         heat = self._heat
         heat.deadline = Deadline(limit_s)
         heat.enter(dict.fromkeys(share, (self._rank,)))
         for candidate in banned.keys() & set(share):
-            heat.disqualify(candidate, banned[candidate])
+            if (failure := banned[candidate]) is None:
+                heat.withdraw(candidate)
+            else:
+                heat.disqualify(candidate, failure)
         # The finals verify anyway. Doing it here too pays once a finalist has failed, or if time may run out.
         if banned or limit_s < math.inf:
             heat.decide()
@@ -41,9 +44,7 @@ class Screener:
         return Screening(heat.measurements(), heat.failures, heat.complete, heat.graph)
 
 
-def screen(
-    station: Station, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float
-) -> Screening:
+def screen(station: Station, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
     return station.screen(share, banned, limit_s)
 
 
@@ -78,12 +79,14 @@ class DealtSearch:
             dropped_before = self._finals.dropped
             self._screen(shares)
             hurried = self._finals.deadline.passed() or not self._finals.complete
-            left = [candidate for candidate in self.screened if candidate not in self._finals.set_aside]
-            leaders = sorted(left, key=lambda c: self.screened[c].median_us)[: 1 if hurried else self._places]
+            leaders = sorted(self.screened, key=lambda c: self.screened[c].median_us)[: 1 if hurried else self._places]
             stand_in = self._finals.stand_in if self._finals.stand_in in self.screened and not hurried else None
             winner = self._promote([candidate for candidate in (self._default, stand_in, *leaders) if candidate])
             # A finalist that was dropped may have knocked out better ones at home.
-            if self._finals.dropped == dropped_before or self._finals.deadline.passed():
+            if self._finals.dropped == dropped_before:
+                break
+            if self._finals.deadline.passed():
+                self._finals.complete = False
                 break
         if winner is None and self.screened.keys() - self._finals.tried:
             self._finals.complete = False
@@ -107,7 +110,8 @@ class DealtSearch:
 
     def _screen(self, shares: dict[int, list[Candidate]]) -> None:
         limit_s = self._finals.deadline.left_s * _SCREENING_SHARE
-        orders = {rank: (share, self._finals.failures, limit_s) for rank, share in shares.items()}
+        banned = {**dict.fromkeys(self._finals.set_aside), **self._finals.failures}
+        orders = {rank: (share, banned, limit_s) for rank, share in shares.items()}
         self.screened = {}
         for screening in self._team.ask(screen, orders).values():
             self.screened.update((measurement.config, measurement) for measurement in screening.measurements)

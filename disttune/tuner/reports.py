@@ -1,6 +1,6 @@
 """What ranks tell the leader while they tune a bucket, and what it tells them. Failures travel as data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from disttune.log import describe_error
@@ -58,6 +58,9 @@ class Verdict(NamedTuple):
     failure: Failure | None
     skipped_because: str | None = None
     fallback_raised: bool = False
+
+
+Banned = Mapping[Candidate, Failure | None]
 
 
 class Screening(NamedTuple):

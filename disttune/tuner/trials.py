@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from disttune.tuner.call import Call, Candidate
 from disttune.tuner.isolated_station import IsolatedStation
 from disttune.tuner.listing import ListingRunner
 from disttune.tuner.parallel import Screener
-from disttune.tuner.reports import Failure, Screening, Verdict, Warming
+from disttune.tuner.reports import Banned, Failure, Screening, Verdict, Warming
 from disttune.tuner.station import LocalStation, Problem
 
 _WORTH_SKIPPING = 8  # first launches; a wrong guess costs one compilation while the GPU is held
@@ -146,7 +146,7 @@ class Trials:
             self._verdicts[candidate] = verdict
         return self._verdicts[candidate]
 
-    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
+    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
         assert self._screener is not None
         return self._screener.screen(share, banned, limit_s)
 

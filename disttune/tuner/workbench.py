@@ -1,7 +1,7 @@
 """One rank's side of tuning a call: the orders that open, settle and record its buckets."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from disttune.cache import Entry, decode_tactic
@@ -13,7 +13,7 @@ from disttune.timing.isolation import stop_idle_worker
 from disttune.tuner.call import Call, Candidate, listing_digest
 from disttune.tuner.guard import InputChangedError
 from disttune.tuner.pin_check import PinCheck
-from disttune.tuner.reports import Failure, Opening, Outcome, Screening, Verdict, Warming
+from disttune.tuner.reports import Banned, Failure, Opening, Outcome, Screening, Verdict, Warming
 from disttune.tuner.table import Place
 from disttune.tuner.trials import History, Isolation, TacticTypeError, Trials
 
@@ -173,7 +173,7 @@ class Workbench:
     def verify(self, candidate: Candidate) -> Verdict:
         return self.trials.verify(candidate)
 
-    def screen(self, share: Sequence[Candidate], banned: Mapping[Candidate, Failure], limit_s: float) -> Screening:
+    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
         return self.trials.screen(share, banned, limit_s)
 
     def keep(self) -> None:

@@ -61,10 +61,11 @@ def test_a_tie_there_will_do(tune, share, pick):
     assert tune({"native": lambda rows: torchs(rows) * (share if rows == 5 else 0.5)})[8].tactic == pick
 
 
-def test_a_named_bucket_is_checked_just_above_its_half_too(tune):
+@pytest.mark.parametrize(("buckets", "counts"), [([2, 8], {2, 5, 8}), ([6, 8], {4, 6, 7, 8}), ([7, 8], {4, 7, 8})])
+def test_a_named_bucket_is_checked_above_its_half_and_the_bucket_before(tune, buckets, counts):
     timed = set()
-    entries = tune({"native": lambda rows: timed.add(rows) or steady(rows)}, tuning_buckets=[2, 8])
-    assert timed == {2, 5, 8}
+    entries = tune({"native": lambda rows: timed.add(rows) or steady(rows)}, tuning_buckets=buckets)
+    assert timed == counts
     assert entries[8].tactic == "native"
 
 

@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 
-from disttune import DistributedTuningStrategy, autotune
+from disttune import AutoTuner, DistributedTuningStrategy, DynamicTensorSpec, autotune
 from disttune.cache import read_cache
 from disttune.spec.runner import OwnRunner
+from disttune.tuner.budget import Deadline
 from tests.ranks.scripted import ROWS, SHARED, STRICT, Op, error_of, failing_on, favouring, files_in
 
 
@@ -56,6 +57,44 @@ def test_a_lead_at_a_buckets_low_end_must_hold_on_every_rank_that_measures(ranks
             return op.pick(), op.stats.failures
 
     assert ranks.run(body) == [(pick, 0)] * 4
+
+
+class FastOnlyAtTheTop(Op, OwnRunner):
+    """Tactics 0 to 2 lose at the low end."""
+
+    low_launches = 0
+
+    def at_size(self, inputs, tactic, size):
+        self.low_launches += 1
+        return lambda: Op(self.costs | dict.fromkeys(range(3), 500))(inputs, tactic=tactic)
+
+
+def test_those_that_a_set_aside_leader_had_beaten_race_on(ranks):
+    def body(job):
+        job.start()
+        costs = {-1: 100, 0: 10, 1: 10, 2: 10, **dict.fromkeys(range(3, 7), 85), 7: lambda n: 90 if n < 3 else 60}
+        op = FastOnlyAtTheTop(costs, dynamic_tensor_specs=(DynamicTensorSpec(0, 0, (4,)),))
+        with autotune(strategy="parallel"):
+            return op.pick()
+
+    assert ranks.run(body, size=2) == [7] * 2
+
+
+def test_a_search_that_the_budget_ends_as_its_finalists_are_set_aside_is_unfinished(ranks):
+    def body(job):
+        job.start()
+        op = FastOnlyAtTheTop(
+            {-1: 100, 0: 10, 1: 11, 2: 12, 3: 60}, dynamic_tensor_specs=(DynamicTensorSpec(0, 0, (4,)),)
+        )
+        three_checks = 3 * 3 * 2
+        with (
+            mock.patch.object(Deadline, "passed", lambda self: op.low_launches >= three_checks),
+            autotune(strategy="parallel", budget_s=1000),
+        ):
+            op.pick()
+        return [entry.complete for entry in AutoTuner.get()._state.table.in_use()]
+
+    assert ranks.run(body) == [[False]] * 4
 
 
 @pytest.mark.parametrize("strategy", SHARED)
