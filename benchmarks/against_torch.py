@@ -81,3 +81,8 @@ def print_results(title: str, results: Sequence[Result]) -> None:
     print(f"geometric mean: {decode:.3f} up to 16 tokens, {overall:.3f} over all")
     print(f"worst: {worst.gain:.3f} ({worst.layer}, {worst.tokens} tokens)", end="; ")
     print(f"torch against itself: as low as {noise_of(results):.3f}", flush=True)
+
+
+def print_again(suspect: Result, again: Result, repeats: int) -> None:
+    print(f"{suspect.layer}, {suspect.tokens} tokens, read {suspect.gain:.3f}; in {repeats} new comparisons", end=" ")
+    print(f"{again.gain:.3f}, and torch against itself {again.control:.3f}", flush=True)

@@ -22,6 +22,7 @@ from against_torch import (
     Sampler,
     compare,
     median_of,
+    print_again,
     print_results,
     suspects,
 )
@@ -121,13 +122,6 @@ def measure(op: str, form: Form, layer: str, x: Tensor, weights: Sequence[Tensor
         return median_of([compare(layer, x.shape[-2], trio, ROUNDS) for trio in trios])
 
 
-def measure_again(op: str, form: Form, suspect: Result, n: int, k: int) -> None:
-    layer, tokens = suspect.layer, suspect.tokens
-    again = measure(op, form, layer, *operands(op, tokens, n, k), SUSPECT_REPEATS)
-    print(f"{layer}, {tokens} tokens, read {suspect.gain:.3f}; in {SUSPECT_REPEATS} new comparisons", end=" ")
-    print(f"{again.gain:.3f}, and torch against itself {again.control:.3f}", flush=True)
-
-
 def run(op: str, splits: Sequence[tuple[Model, int]], counts: Sequence[int], cache: str | None) -> None:
     layers = {f"{name}/{ways} {n}x{k}": (n, k) for model, ways in splits for name, (n, k) in model.layers(ways).items()}
     _, tuned = plain_and_tuned(op)
@@ -147,7 +141,9 @@ def run(op: str, splits: Sequence[tuple[Model, int]], counts: Sequence[int], cac
     for title, found in results.items():
         print_results(f"{op}, {title}", found)
         for suspect in suspects(found):
-            measure_again(op, all_forms[title], suspect, *layers[suspect.layer])
+            inputs = operands(op, suspect.tokens, *layers[suspect.layer])
+            again = measure(op, all_forms[title], suspect.layer, *inputs, SUSPECT_REPEATS)
+            print_again(suspect, again, SUSPECT_REPEATS)
     print(f"at {counts[0]} token(s) the weights are read at {', '.join(f'{rate:.0f}' for rate in streamed)} GB/s")
     stats = disttune.AutoTuner.get().stats[f"disttune::{op}"]
     print(f"{stats.tuned} buckets tuned in {stats.tuning_s:.1f} s", end=", ")
