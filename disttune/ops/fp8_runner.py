@@ -66,8 +66,6 @@ class Fp8Runner(OwnRunner):
 
     def at_size(self, inputs: list[Any], tactic: Any, size: int) -> Callable[[], None] | None:
         a, b, a_scale, b_scale, out, backend = inputs
-        if a.is_cuda:
-            return None
         cut = [a[:, :size].contiguous(), b, a_scale, b_scale, out[:, :size].contiguous(), backend]
         return functools.partial(self.forward, cut, tactic=tactic)
 

@@ -63,7 +63,10 @@ class LinearRunner(OwnRunner):
 
     def at_size(self, inputs: list[Any], tactic: Any, size: int) -> Callable[[], Tensor] | None:
         x, *others = inputs
-        return None if linear_cpu.yields_to_torch(tactic, size) else self.as_served([x[:size], *others], tactic)
+        if linear_cpu.yields_to_torch(tactic, size):
+            return None
+        cut = [x[:size], *others]
+        return self.as_served(cut, tactic) or functools.partial(self.forward, cut, tactic=tactic)
 
     def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
         return least_lead_of_product(bucket[0], device_type)

@@ -63,6 +63,7 @@ class LocalStation:
         )
         self._untimed = watched(make_timer(device, cold_l2=False, graph=False, lockstep=lockstep))
         self._launches: dict[Candidate, Launch] = {}
+        self._cut_launches: dict[tuple[Candidate, int], Launch | None] = {}
         self._prepared: set[str] = set()
         self._has_run: set[Candidate] = set()
         self._verifier: Verifier | None = None
@@ -109,12 +110,9 @@ class LocalStation:
 
     def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
         """One sample of each, on inputs that are cut to `size`. None unless their runners ask for that."""
-        problem, launches = self._problem, []
-        for candidate in batch:
-            runner, tactic = problem.runners[candidate.runner], problem.tactics[candidate]
-            if not isinstance(runner, OwnRunner) or (launch := runner.at_size(problem.inputs, tactic, size)) is None:
-                return None
-            launches.append(launch)
+        launches = [launch for candidate in batch if (launch := self._launch_at(candidate, size)) is not None]
+        if len(launches) < len(batch):
+            return None
         with self._blaming(batch):
             results = zip(batch, self.timer.sample(launches, self._before()), strict=True)
         return {c: self._failure(result) if isinstance(result, Exception) else result for c, result in results}
@@ -179,6 +177,7 @@ class LocalStation:
             self._untimed.close()
             # Cycles would otherwise keep the tensors until the next garbage collection.
             self._launches.clear()
+            self._cut_launches.clear()
             self._problem.inputs.clear()
             self._verifier = None
 
@@ -205,6 +204,19 @@ class LocalStation:
                 _run, runner, problem.inputs, tactic, problem.kwargs
             )
         return self._launches[candidate]
+
+    def _launch_at(self, candidate: Candidate, size: int) -> Launch | None:
+        """Kept, since the timer rehearses only a launch that it has seen."""
+        if (candidate, size) not in self._cut_launches:
+            problem = self._problem
+            runner, tactic = problem.runners[candidate.runner], problem.tactics[candidate]
+            launch = runner.at_size(problem.inputs, tactic, size) if isinstance(runner, OwnRunner) else None
+            if launch is not None and problem.device.type == "cuda":
+                # cuBLAS may load a kernel, which can't be done behind a gate. An error shows again in the sample.
+                with self._blaming([candidate]):
+                    self._untimed.first_launch(launch, self._before())
+            self._cut_launches[candidate, size] = launch
+        return self._cut_launches[candidate, size]
 
     def _before(self) -> Callable[[], None] | None:
         return self.guard.restore if self.guard.written else None

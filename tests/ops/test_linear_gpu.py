@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import disttune
 from disttune.ops import linear
 from disttune.ops.linear_op import OP_NAME
-from disttune.ops.linear_runner import MAX_ROWS, RUNNER
+from disttune.ops.linear_runner import MAX_ROWS, RUNNER, LinearRunner
 from disttune.ops.tiles import FMA, SWAPPED, Tile, tiles_for
+from disttune.timing.delay import delay_kernel
 from tests.ops.reference import assert_is_linear, operands, strided
 
 pytestmark = pytest.mark.gpu
@@ -185,3 +186,19 @@ def test_tuning_then_serving_from_the_file(tuner, tmp_path):
             actual, expected = linear(rows, weight).float(), F.linear(rows, weight).float()
             assert actual.shape == expected.shape
             assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_tile_that_loses_at_its_buckets_low_end_is_set_aside(tuner, monkeypatch):
+    forward = LinearRunner.forward
+
+    def staged(self, inputs, *, tactic=-1, **kwargs):
+        delay_kernel(300 if tactic == -1 else 600 if len(inputs[0]) == 5 else 100)
+        return forward(self, inputs, tactic=tactic)
+
+    monkeypatch.setattr(LinearRunner, "get_valid_tactics", lambda *args: [-1, SMALL])
+    monkeypatch.setattr(LinearRunner, "forward", staged)
+    with disttune.autotune():
+        linear(*on_gpu(16))
+    entries = {entry.key.shapes[0][0]: entry for entry in tuner._state.table.in_use()}
+    assert {rows: entry.tactic for rows, entry in entries.items()} == {1: SMALL, 2: SMALL, 4: SMALL, 8: -1, 16: SMALL}
+    assert [item["tactic"] for item in entries[8].evidence["set_aside"]] == [SMALL]

@@ -1,4 +1,4 @@
-"""A product's pick on the CPU serves fewer rows than it was raced at, and must not lose there."""
+"""A product's pick serves fewer rows than it was raced at, and must not lose there."""
 
 import itertools
 
