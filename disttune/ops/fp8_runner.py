@@ -23,6 +23,7 @@ SHIFT_TRANSPOSED = "shift_transposed"
 Tactic = str | tiles.Tile
 
 _ALL_ROUND_TILE = tiles.Tile(64, 64, 64, warps=4, stages=6)
+_CUBLAS_DRIFT = 0.06  # its fp8 kernels can read slow for a whole race, and let a losing tile lead by 3%
 _SHIFTED_SCALE = 256.0  # the exponent's bias is 7 in e4m3 and 15 in float16
 _SHIFTED_NAN = 480.0 / _SHIFTED_SCALE
 _PLAIN_SCALES = (1e-20, 1e20)  # a BLAS may scale an operand first, and it skips the product, NaNs and all, for 0
@@ -70,7 +71,7 @@ class Fp8Runner(OwnRunner):
         return functools.partial(self.forward, cut, tactic=tactic)
 
     def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
-        return least_lead_of_product(bucket[0], device_type)
+        return max(least_lead_of_product(bucket[0], device_type), _CUBLAS_DRIFT if device_type == "cuda" else 0.0)
 
     def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
         return native.evictor(inputs[1])
