@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import disttune
+from disttune.cache import encode_tactic
 from disttune.ops import linear
 from disttune.ops.linear_op import OP_NAME
 from disttune.ops.linear_runner import MAX_ROWS, RUNNER, LinearRunner
@@ -192,7 +193,7 @@ def test_a_tile_that_loses_at_its_buckets_low_end_is_set_aside(tuner, monkeypatc
     forward = LinearRunner.forward
 
     def staged(self, inputs, *, tactic=-1, **kwargs):
-        delay_kernel(300 if tactic == -1 else 600 if len(inputs[0]) == 5 else 100)
+        delay_kernel(4000 if tactic == -1 else 8000 if len(inputs[0]) == 5 else 1000)
         return forward(self, inputs, tactic=tactic)
 
     monkeypatch.setattr(LinearRunner, "get_valid_tactics", lambda *args: [-1, SMALL])
@@ -200,5 +201,6 @@ def test_a_tile_that_loses_at_its_buckets_low_end_is_set_aside(tuner, monkeypatc
     with disttune.autotune():
         linear(*on_gpu(16))
     entries = {entry.key.shapes[0][0]: entry for entry in tuner._state.table.in_use()}
-    assert {rows: entry.tactic for rows, entry in entries.items()} == {1: SMALL, 2: SMALL, 4: SMALL, 8: -1, 16: SMALL}
-    assert [item["tactic"] for item in entries[8].evidence["set_aside"]] == [SMALL]
+    tile = encode_tactic(SMALL)
+    assert {rows: entry.tactic for rows, entry in entries.items()} == {1: tile, 2: tile, 4: tile, 8: -1, 16: tile}
+    assert [item["tactic"] for item in entries[8].evidence["set_aside"]] == [tile]
