@@ -28,7 +28,7 @@ _DTYPES = frozenset(
 
 
 class AllReduceRunner(GroupRunner):
-    version = 1  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)

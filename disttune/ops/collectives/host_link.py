@@ -47,7 +47,8 @@ class HostLink:
                     self._turn = (self._turn + 1) % _TURNS
                     parts[self._rank].copy_(own)
                     self._meet(header)
-                    total.copy_(combine(parts))
+                    # As in gloo, the host doesn't wait for this upload. CUDA stages pageable memory before it returns.
+                    total.copy_(combine(parts), non_blocking=True)
             except BaseException:
                 self._hang_up()
                 raise

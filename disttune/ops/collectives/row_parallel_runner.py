@@ -51,7 +51,7 @@ class RowParallelRunner(GroupRunner):
     The key leaves out what ranks may differ in without noticing: the bias, and the strides.
     """
 
-    version = 2  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 3  # Raise it when a tactic's code changes, since stored times then no longer hold.
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
