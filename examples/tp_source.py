@@ -1,5 +1,7 @@
 """Where tp_engine.py's model comes from: a folder, the Hugging Face hub, or a config with random weights."""
 
+import functools
+import json
 import os
 import threading
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 DEFAULT_MODEL, DEFAULT_SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m"
@@ -22,6 +25,11 @@ SHAPES = {
         "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,
     },
 }  # fmt: skip
+SHARD_INDEX = "model.safetensors.index.json"
+OPTIONAL_FILES = [
+    SHARD_INDEX, "generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja",
+]  # fmt: skip
 HUB_PATIENCE_S = 5
 
 transformers.logging.disable_progress_bar()  # every rank would draw its own
@@ -74,14 +82,37 @@ def pretrained(name: str) -> Source:
 
 
 def download(name: str) -> str:
-    files = ["*config.json", "model*.safetensors*", "tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
     problem = ask_hub(name)
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=files, local_files_only=problem is not None)
+        return fetch_files(name, from_cache=problem is not None)
     except Exception as error:  # which ones depends on the hub's HTTP client
         raise OSError(
             f"it isn't a folder or in the hub's cache, and the download failed: {problem or error}"
         ) from error
+
+
+def fetch_files(name: str, from_cache: bool) -> str:
+    """Each by its name, as transformers does, since not every mirror can list a model's files."""
+    fetch = functools.partial(huggingface_hub.hf_hub_download, name, local_files_only=from_cache)
+    folder = Path(fetch("config.json")).parent
+    fetch = functools.partial(fetch, revision=folder.name)
+    for file in OPTIONAL_FILES:
+        try:
+            fetch(file)
+        except EntryNotFoundError as error:
+            if not from_cache and not is_404(error):
+                raise
+    index = folder / SHARD_INDEX
+    weights = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    for file in sorted(weights):
+        fetch(file)
+    return str(folder)
+
+
+def is_404(error: Exception) -> bool:
+    """A mirror's 404 may lack the hub's error code. The client then raises as for a lost connection, with a cause."""
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
 
 
 def ask_hub(name: str) -> str | None:

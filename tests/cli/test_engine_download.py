@@ -1,0 +1,74 @@
+"""examples/tp_source.py, against a mirror on loopback that serves files by name and lists none."""
+
+import hashlib
+import http.server
+import json
+import sys
+import threading
+
+import pytest
+
+from tests.launch.jobs import ROOT, run
+
+pytest.importorskip("transformers")
+
+SHARDS = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors", "c": "model-2.safetensors"}}
+MODELS = {
+    "whole": dict.fromkeys(["config.json", "model.safetensors", "tokenizer.json"], "{}"),
+    "sharded": {
+        **dict.fromkeys(["config.json", *SHARDS["weight_map"].values()], "{}"),
+        "model.safetensors.index.json": json.dumps(SHARDS),
+    },
+    "weightless": {"config.json": "{}"},
+    "flaky": {"config.json": "{}", "model.safetensors": "{}", "tokenizer.json": None},
+}
+DOWNLOAD = """
+import json, os, sys, tp_source
+
+def files(fetch, *arguments):
+    try:
+        return sorted(os.listdir(fetch(*arguments)))
+    except OSError:
+        return None
+
+found = {name: files(tp_source.download, f"tests/{name}") for name in sys.argv[1:]}
+print(json.dumps({**found, "cached": files(tp_source.fetch_files, "tests/sharded", True)}))
+"""
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        model, _, rest = self.path.removeprefix("/tests/").partition("/resolve/")
+        file = rest.partition("/")[2]
+        files = MODELS.get(model, {})
+        body = (files.get(file) or "").encode()
+        self.send_response(404 if file not in files else 200 if body else 400)
+        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+
+def test_a_model_arrives_whole_or_not_at_all(tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            output = run(
+                [sys.executable, "-c", DOWNLOAD, *MODELS],
+                ROOT / "examples",
+                HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
+                HF_HOME=tmp_path,
+                HF_HUB_CACHE=tmp_path,
+                HF_HUB_OFFLINE=0,
+                HF_HUB_VERBOSITY="error",
+                no_proxy="127.0.0.1",
+            )
+        finally:
+            server.shutdown()
+    whole, sharded = sorted(MODELS["whole"]), sorted(MODELS["sharded"])
+    found = json.loads(output.splitlines()[-1])
+    assert found == {"whole": whole, "sharded": sharded, "weightless": None, "flaky": None, "cached": sharded}
