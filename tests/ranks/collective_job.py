@@ -11,6 +11,7 @@ import torch.distributed as dist
 import disttune
 from disttune.ops import all_reduce, row_parallel_linear
 from disttune.ops.collectives.all_reduce_runner import AllReduceRunner
+from disttune.ops.collectives.host_link import SLOT_BYTES
 from disttune.ops.collectives.row_parallel_runner import RowParallelRunner
 from tests.ranks.collective_checks import (
     LAYER_TACTICS,
@@ -19,6 +20,7 @@ from tests.ranks.collective_checks import (
     check_close,
     check_layer,
     check_reduction,
+    forced,
     numbers,
     shards,
 )
@@ -27,11 +29,21 @@ from tests.ranks.gpu_job import TIMEOUT_S, join
 OPS = "disttune::all_reduce", "disttune::row_parallel_linear"
 
 
+def check_shared_sums_in_a_row(device):
+    """An upload may still be under way when the next sum, or the next part of this one, begins."""
+    for count in (4096, SLOT_BYTES + 5):
+        ramp = torch.arange(count, dtype=torch.float32, device=device)
+        with forced("disttune::all_reduce", "shared"):
+            sums = [all_reduce(ramp + turn + dist.get_rank()) for turn in range(8)]
+        assert all(torch.equal(total, 2 * (ramp + turn) + 1) for turn, total in enumerate(sums))
+
+
 def over_gloo(folder, device):
     join("gloo", folder)
     disttune.init(timeout_s=TIMEOUT_S)
     bits = [check_reduction(tactic, None, device) for tactic in REDUCTIONS]
     bits += [check_layer(tactic, None, device) for tactic in LAYER_TACTICS]
+    check_shared_sums_in_a_row(device)
     x, weight, bias, expected = (t.to(device) for t in shards(2, (32, 16), 64, dist.get_rank()))
 
     def model(x):
