@@ -33,7 +33,7 @@ _BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its con
 class Fp8Runner(OwnRunner):
     """Takes `[a, b, a_scale, b_scale, out, backend]`, and writes the contiguous `out`."""
 
-    version = 4  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 5  # Raise it when a tactic's code changes, since stored times then no longer hold.
     is_repeatable = True
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[int | Tactic]:

@@ -28,7 +28,7 @@ Tactic = int | linear_cpu.Tactic | tiles.Tile
 class LinearRunner(OwnRunner):
     """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
 
-    version = 4  # Raise it when a tactic's code changes, since stored times then no longer hold.
+    version = 5  # Raise it when a tactic's code changes, since stored times then no longer hold.
     is_repeatable = True
     stand_in = native.BLAS
 

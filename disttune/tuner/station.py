@@ -210,7 +210,10 @@ class LocalStation:
         if (candidate, size) not in self._cut_launches:
             problem = self._problem
             runner, tactic = problem.runners[candidate.runner], problem.tactics[candidate]
-            launch = runner.at_size(problem.inputs, tactic, size) if isinstance(runner, OwnRunner) else None
+            try:
+                launch = runner.at_size(problem.inputs, tactic, size) if isinstance(runner, OwnRunner) else None
+            except torch.OutOfMemoryError:  # cutting may copy, and the check isn't worth the user's call
+                launch = None
             if launch is not None and problem.device.type == "cuda":
                 # cuBLAS may load a kernel, which can't be done behind a gate. An error shows again in the sample.
                 with self._blaming([candidate]):

@@ -89,6 +89,15 @@ def test_a_leader_that_raises_there_is_a_failure(tune):
     assert [(item["tactic"], item["kind"]) for item in entry.evidence["failures"]] == [("native", "ZeroDivisionError")]
 
 
+def test_without_memory_to_cut_the_inputs_the_lead_is_trusted(tune, monkeypatch):
+    def at_size(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(LinearRunner, "at_size", at_size)
+    entry = tune({"native": steady})[8]
+    assert (entry.tactic, entry.evidence["failures"]) == ("native", [])
+
+
 def test_a_check_that_the_budget_ends_is_left_for_the_next_run(tune, monkeypatch):
     timed = []
     monkeypatch.setattr(Deadline, "passed", lambda self: 5 in timed)

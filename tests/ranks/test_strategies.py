@@ -65,8 +65,11 @@ class FastOnlyAtTheTop(Op, OwnRunner):
     low_launches = 0
 
     def at_size(self, inputs, tactic, size):
-        self.low_launches += 1
-        return lambda: Op(self.costs | dict.fromkeys(range(3), 500))(inputs, tactic=tactic)
+        def launch():
+            self.low_launches += 1
+            return Op(self.costs | dict.fromkeys(range(3), 500))(inputs, tactic=tactic)
+
+        return launch
 
 
 def test_those_that_a_set_aside_leader_had_beaten_race_on(ranks):
