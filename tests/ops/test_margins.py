@@ -4,10 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from disttune.ops.collectives.all_reduce_runner import AllReduceRunner
-from disttune.ops.collectives.row_parallel_runner import RowParallelRunner
 from disttune.ops.fp8_runner import Fp8Runner
 from disttune.ops.linear_runner import LinearRunner
 from disttune.tuner.contest import Contest
@@ -28,14 +25,3 @@ def test_on_a_gpu_more_rows_need_a_larger_lead_and_so_does_fp8():
     assert shares(LinearRunner(), "cuda") == [0.03, 0.03, 0.1, 0.1]
     # At 8 rows of that weight, cuBLAS reads 30.6 to 33.6 µs from race to race, and the best tile about 32.
     assert shares(Fp8Runner(), "cuda") == [0.06, 0.06, 0.1, 0.1]
-
-
-@pytest.mark.parametrize("make", [AllReduceRunner, RowParallelRunner])
-def test_a_collective_needs_a_larger_lead_where_the_host_waits_for_a_gpu(make, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        assert shares(make(dist.group.WORLD, "cuda"), "cuda") == [0.1] * 4
-        assert shares(make(dist.group.WORLD, "cpu"), "cpu") == [0.03] * 4
-    finally:
-        dist.destroy_process_group()

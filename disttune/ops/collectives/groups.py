@@ -58,10 +58,6 @@ class GroupRunner(SharingRunner):
     def group(self) -> Any:
         return self._group()
 
-    def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
-        # A sample waits for the device. Calls in a row don't, and the library's then overlap each other.
-        return 0.1 if device_type == "cuda" and self.waits_for_device else 0.0
-
     def unique_id(self) -> str:
         # With the ranks: if two groups shared an entry, a rank in both could replace it for only one of them.
         return f"{self.backend}, ranks {' '.join(map(str, self.peers.ranks))}"
