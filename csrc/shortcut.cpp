@@ -71,11 +71,13 @@ bool add_tensor(Signature &signature, PyObject *value) {
 }
 
 // A tensor's first word is odd, and the word of anything else is even. A float counts by its type alone.
+// A weak reference counts by its address, so whoever keeps a hit must never let it go.
 bool add_operand(Signature &signature, PyObject *value) {
     PyObject *type = reinterpret_cast<PyObject *>(Py_TYPE(value));
     if (type == tensor_type || type == parameter_type) return add_tensor(signature, value);
     if (signature.length == MAX_WORDS) return false;
-    if (value == Py_None || type == dtype_type) signature.add(reinterpret_cast<uintptr_t>(value));
+    const bool is_unique = value == Py_None || type == dtype_type || PyWeakref_CheckRefExact(value);
+    if (is_unique) signature.add(reinterpret_cast<uintptr_t>(value));
     else if (PyFloat_CheckExact(value)) signature.add(reinterpret_cast<uintptr_t>(type));
     else if (PyUnicode_CheckExact(value)) signature.add(uint64_t(PyObject_Hash(value)) << 1);
     else return false;

@@ -41,8 +41,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _SHORTCUT.has_failed and (hit := _HITS.find(signature_of(x, weight, bias))):
-        is_torchs = hit[1] == FALLBACK or not suits_kernels(x, weight, bias)
-        return F.linear(x, weight, bias) if is_torchs else run_pick(hit[1], x, weight, bias)
+        is_torchs = hit.lookup.tactic == FALLBACK or not suits_kernels(x, weight, bias)
+        return F.linear(x, weight, bias) if is_torchs else run_pick(hit.lookup.tactic, x, weight, bias)
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)

@@ -1,7 +1,7 @@
 """Repeated hits. An op's checks and lookup cost microseconds, so a plain call that it has seen before skips them."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,17 +55,22 @@ def choose(
     return tactic, lookup if lookup is not None and lookup.miss is None and lookup.is_settled else None
 
 
+class Hit(NamedTuple):
+    lookup: Lookup
+    runner: Any
+
+
 class Hits:
     def __init__(self, op: str) -> None:
         self._op = op
-        self._known: dict[Hashable, tuple[Lookup, Any]] = {}
+        self._known: dict[Hashable, Hit] = {}
 
-    def find(self, signature: Hashable) -> tuple[Any, Any] | None:
-        """The runner and the tactic, counted as a hit."""
-        if (known := self._known.get(signature)) is None or not (tuner := AutoTuner.get())._still_holds(known[0]):
+    def find(self, signature: Hashable) -> Hit | None:
+        """What it finds is counted."""
+        if (hit := self._known.get(signature)) is None or not (tuner := AutoTuner.get())._still_holds(hit.lookup):
             return None
-        tuner._count(self._op, known[0])
-        return known[1], known[0].tactic
+        tuner._count(self._op, hit.lookup)
+        return hit
 
     def choose(
         self, signature: Hashable, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
@@ -76,4 +81,4 @@ class Hits:
         return tactic
 
     def keep(self, signature: Hashable, hit: Lookup, runner: TunableRunner) -> None:
-        remember(self._known, signature, (hit, runner))
+        remember(self._known, signature, Hit(hit, runner))

@@ -1,6 +1,7 @@
-"""A product's shortest path: `csrc/shortcut.cpp` recognises a call that is like an earlier hit, and runs it."""
+"""An op's shortest path: `csrc/shortcut.cpp` recognises a call that is like an earlier hit, and runs it."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +25,7 @@ class Shortcut:
         self._op, self._long_way = op, long_way
         self._module: ModuleType | None = None
         self._building = threading.Lock()
+        self._references: dict[int, object] = {}  # a hit knows them by address, which no other may then get
         self.has_failed = False
         self.serve = long_way
 
@@ -46,6 +48,7 @@ class Shortcut:
         """Calls like this one go to `run` for as long as `hit` holds, except while `veto` returns True."""
         assert self._module is not None
         tuner = AutoTuner.get()
+        self._references.update({id(value): value for value in operands if type(value) is weakref.ref})
         self._module.keep(operands, run, veto, tuner.stats.of(self._op))
         if not tuner._still_holds(hit):  # another thread was quicker
             self._module.forget()

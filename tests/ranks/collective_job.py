@@ -59,6 +59,8 @@ def over_gloo(folder, device):
         assert (tuner.stats.of("disttune::linear").hits == 0) == (device == "cuda")
         bits.append(bits_of([y]))
         runs.append([[tuner.stats[op].samples > 0, tuner.stats[op].hits, tuner.stats[op].failures] for op in OPS])
+    for _ in range(4):  # repeated hits take a shorter path
+        check_close(model(x), expected, 1e-4)
     return {"bits": bits, "runs": runs}
 
 

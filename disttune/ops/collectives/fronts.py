@@ -1,22 +1,30 @@
 """The public functions: they check a call, and send it to a runner or, for autograd and compilers, to a torch op."""
 
+import functools
 import math
 import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import is_tracing, is_transformed, needs_grad
+from disttune.integrations.compiler.modes import is_dual
 from disttune.ops.collectives import all_reduce_runner, library, reductions, row_parallel_runner
 from disttune.ops.collectives.groups import group_to_reduce_over
 from disttune.ops.linear_op import autocast_to, linear
-from disttune.ops.served import signature_of
+from disttune.ops.served import Hit, signature_of, suits_kernels
+from disttune.ops.shortcut import Call, Shortcut
+from disttune.spec import FALLBACK
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+WeakGroup = weakref.ref[Any]  # a remembered hit must not keep a group's sockets open
 
 
 def all_reduce(x: Tensor, group: "ProcessGroup | None" = None) -> Tensor:
@@ -25,15 +33,9 @@ def all_reduce(x: Tensor, group: "ProcessGroup | None" = None) -> Tensor:
     It tunes inside `autotune()`. Its backward pass is the identity, as tensor parallelism needs.
     """
     group = group_to_reduce_over(group, "all_reduce")
-    signature = _signature(group, x)
-    if signature is not None and (hit := all_reduce_runner.HITS.find(signature)):
-        return reductions.reduced(hit[1], x, group, hit[0].backend, in_place=False)
-    _check_dense(x, "all_reduce", "x")
-    if group is None:
-        return x.clone(memory_format=torch.contiguous_format)
-    if _needs_torch_op(x):
-        return library.ALL_REDUCE(x, group.group_name)
-    return all_reduce_runner.RUNNERS.of(group, x.device.type).run(x, signature)
+    if group is None or is_dynamo_compiling():
+        return _check_and_reduce(x, group)
+    return _ALL_REDUCE.serve(x, weakref.ref(group))
 
 
 def row_parallel_linear(
@@ -46,27 +48,88 @@ def row_parallel_linear(
     group = group_to_reduce_over(group, "row_parallel_linear")
     if group is None:
         return linear(x, weight, bias)
+    if is_dynamo_compiling():
+        return _check_and_multiply(x, weight, bias, group)
+    return _ROW_PARALLEL.serve(x, weight, bias, weakref.ref(group))
+
+
+def _look_up_and_reduce(x: Tensor, group: WeakGroup) -> Tensor:
+    signature = _signature(group, x)
+    if hit := all_reduce_runner.HITS.find(signature):
+        run = functools.partial(_reduce_by, hit.lookup.tactic, hit.runner.backend)
+        return _keep_and_run(_ALL_REDUCE, hit, run, (x,), group)
+    return _check_and_reduce(x, group(), signature)
+
+
+def _check_and_reduce(x: Tensor, group: Any, signature: Hashable = None) -> Tensor:
+    _check_dense(x, "all_reduce", "x")
+    if group is None:
+        return x.clone(memory_format=torch.contiguous_format)
+    if _needs_torch_op(x):
+        return library.ALL_REDUCE(x, group.group_name)
+    y = all_reduce_runner.RUNNERS.of(group, x.device.type).run(x, signature)
+    _ALL_REDUCE.prepare_in_warm_up(x)
+    return y
+
+
+def _reduce_by(tactic: Any, backend: str, x: Tensor, group: WeakGroup) -> Tensor:
+    return reductions.reduced(tactic, x, group(), backend, in_place=False)
+
+
+def _look_up_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, group: WeakGroup) -> Tensor:
     signature = _signature(group, x, weight, bias)
-    if not (hit := signature is not None and row_parallel_runner.HITS.find(signature)):
-        x, weight, bias = _operands(x, weight, bias)
-    rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if hit:
-        y = hit[0].forward((rows.contiguous(), weight), tactic=hit[1], bias=bias)
-    elif _needs_torch_op(rows, weight, bias):
-        y = library.ROW_PARALLEL_LINEAR(rows, weight, bias, group.group_name)
-    else:
-        y = row_parallel_runner.RUNNERS.of(group, x.device.type).run(rows, weight, bias, signature)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    if hit := row_parallel_runner.HITS.find(signature):
+        if hit.lookup.tactic == FALLBACK and x.is_contiguous():
+            run = functools.partial(_multiply_by_torch, hit.runner.backend, hit.runner.rank == 0)
+        else:
+            run = functools.partial(_multiply_by, hit.lookup.tactic, hit.runner)
+        return _keep_and_run(_ROW_PARALLEL, hit, run, (x, weight, bias), group)
+    return _check_and_multiply(x, weight, bias, group(), signature)
 
 
-def _signature(group: Any, *operands: Tensor | None) -> Hashable:
-    if group is None or torch.compiler.is_dynamo_compiling() or (signature := signature_of(*operands)) is None:
-        return None
-    return weakref.ref(group), signature
+def _check_and_multiply(
+    x: Tensor, weight: Tensor, bias: Tensor | None, group: Any, signature: Hashable = None
+) -> Tensor:
+    x, weight, bias = _operands(x, weight, bias)
+    if _needs_torch_op(rows := _rows_of(x), weight, bias):
+        return _shaped_like(library.ROW_PARALLEL_LINEAR(rows, weight, bias, group.group_name), x)
+    y = row_parallel_runner.RUNNERS.of(group, x.device.type).run(rows, weight, bias, signature)
+    _ROW_PARALLEL.prepare_in_warm_up(x)
+    return _shaped_like(y, x)
+
+
+def _multiply_by(tactic: Any, runner: Any, x: Tensor, weight: Tensor, bias: Tensor | None, _: WeakGroup) -> Tensor:
+    return _shaped_like(runner.forward((_rows_of(x).contiguous(), weight), tactic=tactic, bias=bias), x)
+
+
+def _multiply_by_torch(
+    backend: str, adds_bias: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: WeakGroup
+) -> Tensor:
+    """The runner's default, in fewer steps: here no gain would pay for them."""
+    y = F.linear(x, weight, bias if adds_bias else None)
+    return reductions.reduced(FALLBACK, y, group(), backend, in_place=True)
+
+
+def _rows_of(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _signature(group: WeakGroup, *operands: Tensor | None) -> Hashable:
+    return None if (signature := signature_of(*operands)) is None else (group, signature)
+
+
+def _keep_and_run(shortcut: Shortcut, hit: Hit, run: Call, tensors: tuple[Any, ...], group: WeakGroup) -> Tensor:
+    if suits_kernels(*tensors) and shortcut.prepare(tensors[0]):
+        shortcut.keep((*tensors, group), hit.lookup, run, is_dual)
+    return run(*tensors, group)
 
 
 def _needs_torch_op(*operands: Any) -> bool:
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return True
     if not is_transformed():
         return operands[0].is_meta or needs_grad(operands) or is_tracing()
@@ -105,3 +168,7 @@ def _check_dense(value: Any, op: str, name: str) -> None:
         raise TypeError(f"{op} needs a tensor for {name}, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{op} needs a dense tensor for {name}, not a sparse or nested one")
+
+
+_ALL_REDUCE = Shortcut(all_reduce_runner.OP_NAME, _look_up_and_reduce)
+_ROW_PARALLEL = Shortcut(row_parallel_runner.OP_NAME, _look_up_and_multiply)
