@@ -96,7 +96,9 @@ def test_gradients_autocast_and_tracing_still_work_after_hits(ranks):
             with FlopCounterMode(display=False):
                 repeat(x, weight)
             with FakeTensorMode(allow_non_fake_inputs=True):
+                hits = counts(REDUCE)[0], counts(LAYER)[0]
                 assert all(isinstance(result, FakeTensor) for result in repeat(x, weight))
+                assert (counts(REDUCE)[0], counts(LAYER)[0]) == hits
             with torch.autocast("cpu", torch.bfloat16):
                 assert row_parallel_linear(x, weight).dtype == torch.bfloat16
             with forward_ad.dual_level():
