@@ -27,8 +27,8 @@ SHAPES = {
 }  # fmt: skip
 SHARD_INDEX = "model.safetensors.index.json"
 OPTIONAL_FILES = [
-    SHARD_INDEX, "generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja",
+    "generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja",
 ]  # fmt: skip
 HUB_PATIENCE_S = 5
 
@@ -82,13 +82,15 @@ def pretrained(name: str) -> Source:
 
 
 def download(name: str) -> str:
-    problem = ask_hub(name)
+    if (problem := ask_hub(name)) is None:
+        try:
+            return fetch_files(name, from_cache=False)
+        except Exception as error:  # which ones depends on the hub's HTTP client
+            problem = str(error)
     try:
-        return fetch_files(name, from_cache=problem is not None)
-    except Exception as error:  # which ones depends on the hub's HTTP client
-        raise OSError(
-            f"it isn't a folder or in the hub's cache, and the download failed: {problem or error}"
-        ) from error
+        return fetch_files(name, from_cache=True)
+    except (OSError, ValueError, EntryNotFoundError) as error:
+        raise OSError(f"it isn't a folder or in the hub's cache, and the download failed: {problem}") from error
 
 
 def fetch_files(name: str, from_cache: bool) -> str:
@@ -96,16 +98,21 @@ def fetch_files(name: str, from_cache: bool) -> str:
     fetch = functools.partial(huggingface_hub.hf_hub_download, name, local_files_only=from_cache)
     folder = Path(fetch("config.json")).parent
     fetch = functools.partial(fetch, revision=folder.name)
-    for file in OPTIONAL_FILES:
+
+    def fetch_if_present(file: str) -> str | None:
         try:
-            fetch(file)
+            return fetch(file)
         except EntryNotFoundError as error:
             if not from_cache and not is_404(error):
                 raise
-    index = folder / SHARD_INDEX
-    weights = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    for file in sorted(weights):
-        fetch(file)
+            return None
+
+    for file in OPTIONAL_FILES:
+        fetch_if_present(file)
+    # The weights come last, so that a cache which has them is whole.
+    if fetch_if_present("model.safetensors") is None:
+        for file in sorted(set(json.loads(Path(fetch(SHARD_INDEX)).read_bytes())["weight_map"].values())):
+            fetch(file)
     return str(folder)
 
 

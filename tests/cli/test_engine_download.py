@@ -19,6 +19,7 @@ MODELS = {
         **dict.fromkeys(["config.json", *SHARDS["weight_map"].values()], "{}"),
         "model.safetensors.index.json": json.dumps(SHARDS),
     },
+    "stale": {"config.json": "{}", "model.safetensors": "{}", "model.safetensors.index.json": json.dumps(SHARDS)},
     "weightless": {"config.json": "{}"},
     "flaky": {"config.json": "{}", "model.safetensors": "{}", "tokenizer.json": None},
 }
@@ -53,22 +54,27 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
 
-def test_a_model_arrives_whole_or_not_at_all(tmp_path):
+def test_a_model_arrives_whole_or_not_at_all_and_then_outlasts_a_failing_hub(tmp_path, monkeypatch):
+    def download(*names):
+        output = run(
+            [sys.executable, "-c", DOWNLOAD, *names],
+            ROOT / "examples",
+            HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
+            HF_HOME=tmp_path,
+            HF_HUB_CACHE=tmp_path,
+            HF_HUB_OFFLINE=0,
+            HF_HUB_VERBOSITY="error",
+            no_proxy="127.0.0.1",
+        )
+        return json.loads(output.splitlines()[-1])
+
+    whole, sharded, stale = sorted(MODELS["whole"]), sorted(MODELS["sharded"]), ["config.json", "model.safetensors"]
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            output = run(
-                [sys.executable, "-c", DOWNLOAD, *MODELS],
-                ROOT / "examples",
-                HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
-                HF_HOME=tmp_path,
-                HF_HUB_CACHE=tmp_path,
-                HF_HUB_OFFLINE=0,
-                HF_HUB_VERBOSITY="error",
-                no_proxy="127.0.0.1",
-            )
+            arrived = {"whole": whole, "sharded": sharded, "stale": stale, "cached": sharded}
+            assert download(*MODELS) == {**arrived, "weightless": None, "flaky": None}
+            monkeypatch.setitem(MODELS["whole"], "tokenizer.model", None)
+            assert download("whole") == {"whole": whole, "cached": sharded}
         finally:
             server.shutdown()
-    whole, sharded = sorted(MODELS["whole"]), sorted(MODELS["sharded"])
-    found = json.loads(output.splitlines()[-1])
-    assert found == {"whole": whole, "sharded": sharded, "weightless": None, "flaky": None, "cached": sharded}
