@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from disttune import autotune
+from disttune import AutoTuner, autotune
 from disttune.ops import all_reduce, row_parallel_linear
 from disttune.ops.collectives import all_reduce_runner, fronts, row_parallel_runner
 from disttune.ops.collectives.reductions import SHARED
@@ -21,7 +21,7 @@ from disttune.ops.collectives.row_parallel_runner import Whole
 from disttune.ops.shortcut import Shortcut
 from tests.ranks.collective_checks import numbers
 from tests.ranks.scripted import error_of
-from tests.ranks.test_collective_ops import LAYER, REDUCE, counts, favouring, once
+from tests.ranks.test_collective_ops import LAYER, REDUCE, counts, favouring, group_of, once
 
 pytestmark = once
 
@@ -84,6 +84,43 @@ def test_each_layout_gets_its_own_result(ranks, picks, is_compiled):
                     torch.testing.assert_close(y, sum(F.linear(*s) for s in shards) + (0 if bias is None else bias))
 
     ranks.run(body)
+
+
+def test_every_layout_runs_the_product_that_was_timed(ranks):
+    def body(job):
+        job.start()
+        x, weight = torch.ones(1, 6, 4), torch.ones(5, 4)
+        for rows in (x, x[:, -1:], x.transpose(0, 1), x.view(6, 1, 4).transpose(0, 1)):
+            tune((-1, -1), rows, weight)
+            repeat(rows, weight)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                row_parallel_linear(rows, weight)
+            assert {event.name for event in profile.events()} & {"aten::mm", "aten::bmm"} == {"aten::mm"}
+
+    ranks.run(body)
+
+
+def test_a_compiled_function_outlasts_a_bad_call(ranks):
+    def body(job):
+        job.start()
+        group = group_of((0, 1))
+        x, weight = torch.ones(2, 3), torch.ones(5, 3)
+        reduce = torch.compile(lambda x: 2 * all_reduce(x, group), backend="eager")
+        layer = torch.compile(lambda x, weight: 2 * row_parallel_linear(x, weight, None, group), backend="eager")
+        try:
+            assert "needs a tensor for x" in error_of(reduce, None)
+            assert "needs shards of the shapes" in error_of(layer, x, weight.T)
+            for picks in (None, (-1, -1), (SHARED, Whole(SHARED))):
+                if picks:
+                    AutoTuner.get().clear_cache()
+                    tune(picks, x, weight, group)
+                for _ in range(4):
+                    assert torch.equal(reduce(x), 4 * x)
+                    assert torch.equal(layer(x, weight), torch.full((2, 5), 12.0))
+        finally:
+            torch.compiler.reset()
+
+    ranks.run(body, 2)
 
 
 def test_gradients_autocast_and_tracing_still_work_after_hits(ranks):

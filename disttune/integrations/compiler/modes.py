@@ -2,14 +2,15 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch._guards import TracingContext
 from torch.autograd import forward_ad
 
 Autocast = tuple[tuple[str, str], ...]  # the device types where it is on, with their dtypes
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -56,6 +57,17 @@ def may_be_recomputed() -> bool:
 def is_inside_compiler() -> bool:
     """A compiler runs an op on real tensors when it folds constants."""
     return TracingContext.try_get() is not None
+
+
+def never_traced(function: Function) -> Function:
+    """Dynamo runs a frame eagerly once it has raised, and would then trace what it calls.
+
+    Unlike `torch.compiler.disable`, this neither imports the compiler nor costs anything in a call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import is_tracing, is_transformed, needs_grad
-from disttune.integrations.compiler.modes import is_dual
+from disttune.integrations.compiler.modes import is_dual, never_traced
 from disttune.ops.collectives import all_reduce_runner, library, reductions, row_parallel_runner
 from disttune.ops.collectives.groups import group_to_reduce_over
 from disttune.ops.linear_op import autocast_to, linear
@@ -53,6 +53,7 @@ def row_parallel_linear(
     return _ROW_PARALLEL.serve(x, weight, bias, weakref.ref(group))
 
 
+@never_traced
 def _look_up_and_reduce(x: Tensor, group: WeakGroup) -> Tensor:
     signature = _signature(group, x)
     if hit := all_reduce_runner.HITS.find(signature):
@@ -72,14 +73,16 @@ def _check_and_reduce(x: Tensor, group: Any, signature: Hashable = None) -> Tens
     return y
 
 
+@never_traced
 def _reduce_by(tactic: Any, backend: str, x: Tensor, group: WeakGroup) -> Tensor:
     return reductions.reduced(tactic, x, group(), backend, in_place=False)
 
 
+@never_traced
 def _look_up_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, group: WeakGroup) -> Tensor:
     signature = _signature(group, x, weight, bias)
     if hit := row_parallel_runner.HITS.find(signature):
-        if hit.lookup.tactic == FALLBACK and x.is_contiguous():
+        if hit.lookup.tactic == FALLBACK and _folds_to_rows(x):
             run = functools.partial(_multiply_by_torch, hit.runner.backend, hit.runner.rank == 0)
         else:
             run = functools.partial(_multiply_by, hit.lookup.tactic, hit.runner)
@@ -98,16 +101,23 @@ def _check_and_multiply(
     return _shaped_like(y, x)
 
 
+@never_traced
 def _multiply_by(tactic: Any, runner: Any, x: Tensor, weight: Tensor, bias: Tensor | None, _: WeakGroup) -> Tensor:
     return _shaped_like(runner.forward((_rows_of(x).contiguous(), weight), tactic=tactic, bias=bias), x)
 
 
+@never_traced
 def _multiply_by_torch(
     backend: str, adds_bias: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: WeakGroup
 ) -> Tensor:
     """The runner's default, in fewer steps: here no gain would pay for them."""
     y = F.linear(x, weight, bias if adds_bias else None)
     return reductions.reduced(FALLBACK, y, group(), backend, in_place=True)
+
+
+def _folds_to_rows(x: Tensor) -> bool:
+    """Torch looks at the strides of dimensions of size 1 too. Its batched product can be 500 times slower."""
+    return x.stride() == torch.empty(x.shape, device="meta").stride()
 
 
 def _rows_of(x: Tensor) -> Tensor:
