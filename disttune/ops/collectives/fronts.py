@@ -17,8 +17,9 @@ from disttune.integrations.compiler.modes import is_dual, never_traced
 from disttune.ops.collectives import all_reduce_runner, library, reductions, row_parallel_runner
 from disttune.ops.collectives.groups import group_to_reduce_over
 from disttune.ops.linear_op import autocast_to, linear
-from disttune.ops.served import Hit, signature_of, suits_kernels
-from disttune.ops.shortcut import Call, Shortcut
+from disttune.ops.linear_runner import unflattened
+from disttune.ops.served import signature_of, suits_kernels
+from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
 
 if TYPE_CHECKING:
@@ -56,10 +57,12 @@ def row_parallel_linear(
 @never_traced
 def _look_up_and_reduce(x: Tensor, group: WeakGroup) -> Tensor:
     signature = _signature(group, x)
-    if hit := all_reduce_runner.HITS.find(signature):
-        run = functools.partial(_reduce_by, hit.lookup.tactic, hit.runner.backend)
-        return _keep_and_run(_ALL_REDUCE, hit, run, (x,), group)
-    return _check_and_reduce(x, group(), signature)
+    if (hit := all_reduce_runner.HITS.find(signature)) is None:
+        return _check_and_reduce(x, group(), signature)
+    run = functools.partial(_reduce_by, hit.lookup.tactic, hit.runner.backend)
+    if _ALL_REDUCE.prepare(x) and suits_kernels(x):
+        _ALL_REDUCE.keep((x, group), hit.lookup, run, is_dual)
+    return run(x, group)
 
 
 def _check_and_reduce(x: Tensor, group: Any, signature: Hashable = None) -> Tensor:
@@ -81,13 +84,14 @@ def _reduce_by(tactic: Any, backend: str, x: Tensor, group: WeakGroup) -> Tensor
 @never_traced
 def _look_up_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, group: WeakGroup) -> Tensor:
     signature = _signature(group, x, weight, bias)
-    if hit := row_parallel_runner.HITS.find(signature):
+    if (hit := row_parallel_runner.HITS.find(signature)) is None:
+        return _check_and_multiply(x, weight, bias, group(), signature)
+    run = functools.partial(_multiply_by, hit.lookup.tactic, hit.runner)
+    if _ROW_PARALLEL.prepare(x) and suits_kernels(x, weight, bias):
         if hit.lookup.tactic == FALLBACK and _folds_to_rows(x):
             run = functools.partial(_multiply_by_torch, hit.runner.backend, hit.runner.rank == 0)
-        else:
-            run = functools.partial(_multiply_by, hit.lookup.tactic, hit.runner)
-        return _keep_and_run(_ROW_PARALLEL, hit, run, (x, weight, bias), group)
-    return _check_and_multiply(x, weight, bias, group(), signature)
+        _ROW_PARALLEL.keep((x, weight, bias, group), hit.lookup, run, is_dual)
+    return run(x, weight, bias, group)
 
 
 def _check_and_multiply(
@@ -95,15 +99,15 @@ def _check_and_multiply(
 ) -> Tensor:
     x, weight, bias = _operands(x, weight, bias)
     if _needs_torch_op(rows := _rows_of(x), weight, bias):
-        return _shaped_like(library.ROW_PARALLEL_LINEAR(rows, weight, bias, group.group_name), x)
+        return unflattened(library.ROW_PARALLEL_LINEAR(rows, weight, bias, group.group_name), x)
     y = row_parallel_runner.RUNNERS.of(group, x.device.type).run(rows, weight, bias, signature)
     _ROW_PARALLEL.prepare_in_warm_up(x)
-    return _shaped_like(y, x)
+    return unflattened(y, x)
 
 
 @never_traced
 def _multiply_by(tactic: Any, runner: Any, x: Tensor, weight: Tensor, bias: Tensor | None, _: WeakGroup) -> Tensor:
-    return _shaped_like(runner.forward((_rows_of(x).contiguous(), weight), tactic=tactic, bias=bias), x)
+    return unflattened(runner.forward((_rows_of(x).contiguous(), weight), tactic=tactic, bias=bias), x)
 
 
 @never_traced
@@ -121,21 +125,12 @@ def _folds_to_rows(x: Tensor) -> bool:
 
 
 def _rows_of(x: Tensor) -> Tensor:
+    """Unlike `flattened`, it takes an empty shard."""
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
 def _signature(group: WeakGroup, *operands: Tensor | None) -> Hashable:
     return None if (signature := signature_of(*operands)) is None else (group, signature)
-
-
-def _keep_and_run(shortcut: Shortcut, hit: Hit, run: Call, tensors: tuple[Any, ...], group: WeakGroup) -> Tensor:
-    if suits_kernels(*tensors) and shortcut.prepare(tensors[0]):
-        shortcut.keep((*tensors, group), hit.lookup, run, is_dual)
-    return run(*tensors, group)
 
 
 def _needs_torch_op(*operands: Any) -> bool:
