@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_transformed, trace
-from disttune.integrations.compiler.modes import is_dual
+from disttune.integrations.compiler.modes import is_dual, never_traced
 from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, RUNNER, TRITON, default_tactic, prepare_pick
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
 from disttune.ops.served import REAL, choose, signature_of, suits_kernels
@@ -47,6 +47,11 @@ def bmm_fp8(
     if is_dynamo_compiling():
         return _check_and_run(a, b, a_scale, b_scale, dtype, out, backend)
     return _SHORTCUT.serve(a, b, a_scale, b_scale, dtype, out, backend)
+
+
+@never_traced
+def _look_up_and_run(*call: Any) -> Tensor:
+    return _check_and_run(*call)
 
 
 def _check_and_run(*call: Any) -> Tensor:
@@ -138,6 +143,7 @@ def _keep(hit: Lookup | None, call: tuple[Any, ...], inputs: list[Any]) -> None:
         _SHORTCUT.keep(call, hit, run, is_dual)
 
 
+@never_traced
 def _adapted(run: Call, *call: Any) -> Tensor:
     """What a repeated call may still need. Without gradients, the shortcut doesn't see which tensors require one."""
     a, b, a_scale, b_scale, dtype, out, backend = call
@@ -171,6 +177,6 @@ class _InGraph(Op):
         pass
 
 
-_SHORTCUT = Shortcut(OP_NAME, _check_and_run)
+_SHORTCUT = Shortcut(OP_NAME, _look_up_and_run)
 _IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), _NAMES, positional=6)
 _REFERENCE = _IN_GRAPH.reference

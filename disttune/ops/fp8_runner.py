@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from disttune.integrations.compiler.modes import never_traced
 from disttune.ops import native, tile_launch, tiles
 from disttune.ops.linear_runner import least_lead_of_product
 from disttune.spec import FALLBACK
@@ -93,6 +94,7 @@ def prepare_pick(tactic: Any, inputs: Sequence[Any], *, allocates: bool) -> Call
     return functools.partial(_run_pick, tactic, tuple(out.shape))
 
 
+@never_traced
 def _run_pick(tactic: Tactic, shape: tuple[int, ...], *call: Any) -> Tensor:
     a, b, a_scale, b_scale, dtype, out, backend = call
     result: Tensor = a.new_empty(shape, dtype=dtype) if out is None else out
@@ -100,6 +102,7 @@ def _run_pick(tactic: Tactic, shape: tuple[int, ...], *call: Any) -> Tensor:
     return result
 
 
+@never_traced
 def _dequantized(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *_: Any) -> Tensor:
     """Torch's own calls. Allocating the result first, for `_scaled_product`, costs 2% on a small weight."""
     return torch.bmm(a.float(), b.float()).mul_(a_scale * b_scale)

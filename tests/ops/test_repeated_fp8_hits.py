@@ -63,6 +63,26 @@ def test_each_form_of_call_repeats_with_its_own_values(keep, without_checks, dev
         assert torch.equal(without_checks(a, b, *map(form, scales), dtype, out), first)
 
 
+@with_the_default_and_a_kernel
+@pytest.mark.parametrize("form", [lambda s: s, lambda s: s.view(1)], ids=["scalars", "adapted scales"])
+def test_a_bad_call_doesnt_make_dynamo_trace_the_picks(keep, position, form):
+    a, b, *scales = fp8_operands(2, 2, 32, 64)
+    scales = [form(scale) for scale in scales]
+    expected = 2 * keep(position, a, b, *scales, torch.float32)
+    torch.compiler.reset()
+    torch._dynamo.utils.clear_compilation_metrics()
+    compiled = torch.compile(lambda a, b: 2 * bmm_fp8(a, b, *scales, torch.float32), backend="eager")
+    try:
+        with pytest.raises(ValueError, match="a must be"):
+            compiled(a, b.mT)
+        assert torch.equal(compiled(a, b), expected)
+        assert compiled(a[:1], b[:1]).shape == (1, 2, 32)  # a miss
+        frames = {record.co_name for record in torch._dynamo.utils.get_compilation_metrics()}
+    finally:
+        torch.compiler.reset()
+    assert frames - {"is_dual"} == {"<lambda>", "bmm_fp8"}
+
+
 def test_repeats_are_counted_for_their_own_op_and_end_with_the_entry(tuner, keep, without_checks):
     inputs, dense = fp8_operands(1, 2, 8, 8), operands(2, 8, 8)
     with disttune.autotune():
