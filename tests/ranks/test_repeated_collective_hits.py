@@ -100,6 +100,19 @@ def test_every_layout_runs_the_product_that_was_timed(ranks):
     ranks.run(body)
 
 
+def test_a_repeat_rounds_as_the_first_hit_did(ranks):
+    def body(job):
+        job.start()
+        torch.manual_seed(job.rank)
+        x, weight, biases = (torch.randn(shape, dtype=torch.bfloat16) for shape in ((2, 8, 64), (48, 64), (48, 2)))
+        tune((-1, -1), x, weight)
+        for bias in (biases[:, 0], biases[:, 0].contiguous()):
+            first = row_parallel_linear(x, weight, bias)
+            assert torch.equal(repeat(x, weight, bias)[1], first)
+
+    ranks.run(body)
+
+
 def test_a_compiled_function_outlasts_a_bad_call(ranks):
     def body(job):
         job.start()

@@ -88,7 +88,7 @@ def _look_up_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, group:
         return _check_and_multiply(x, weight, bias, group(), signature)
     run = functools.partial(_multiply_by, hit.lookup.tactic, hit.runner)
     if _ROW_PARALLEL.prepare(x) and suits_kernels(x, weight, bias):
-        if hit.lookup.tactic == FALLBACK and _folds_to_rows(x):
+        if hit.lookup.tactic == FALLBACK and _runs_as_rows(x, bias):
             run = functools.partial(_multiply_by_torch, hit.runner.backend, hit.runner.rank == 0)
         _ROW_PARALLEL.keep((x, weight, bias, group), hit.lookup, run, is_dual)
     return run(x, weight, bias, group)
@@ -119,9 +119,13 @@ def _multiply_by_torch(
     return reductions.reduced(FALLBACK, y, group(), backend, in_place=True)
 
 
-def _folds_to_rows(x: Tensor) -> bool:
-    """Torch looks at the strides of dimensions of size 1 too. Its batched product can be 500 times slower."""
-    return x.stride() == torch.empty(x.shape, device="meta").stride()
+def _runs_as_rows(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether torch runs the product that it would for a flattened `x`.
+
+    It looks at the strides of dimensions of size 1 too, and its batched product can be 500 times slower. It adds a
+    strided bias in a step of its own, which rounds once more.
+    """
+    return x.stride() == torch.empty(x.shape, device="meta").stride() and (bias is None or bias.is_contiguous())
 
 
 def _rows_of(x: Tensor) -> Tensor:
