@@ -105,6 +105,8 @@ def find_source(args: argparse.Namespace, comm: disttune.Communicator) -> tp_sou
         problem = f"can't load {args.model}: {error}"
     # If one host lacks the model, no rank may use it.
     if not (problem := next(filter(None, comm.allgather(problem)), None)):
+        if source.tokenizer is None:
+            say(f"{args.model} has no tokenizer, so the prompt's bytes are its tokens")
         return source
     if args.model != tp_source.DEFAULT_MODEL:
         raise SystemExit(problem)

@@ -26,9 +26,9 @@ SHAPES = {
     },
 }  # fmt: skip
 SHARD_INDEX = "model.safetensors.index.json"
+TOKENIZERS = ["tokenizer.json", "tokenizer.model"]
 OPTIONAL_FILES = [
-    "generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",
+    "generation_config.json", *TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
 ]  # fmt: skip
 HUB_PATIENCE_S = 5
 
@@ -82,21 +82,28 @@ def pretrained(name: str) -> Source:
 
 
 def download(name: str) -> str:
-    if (problem := ask_hub(name)) is None:
-        try:
-            return fetch_files(name, from_cache=False)
-        except Exception as error:  # which ones depends on the hub's HTTP client
-            problem = str(error)
     try:
-        return fetch_files(name, from_cache=True)
+        commit = ask_hub(name)
+        folder = fetch_files(name, commit)
+        # Only now may "main" lead the cache here, or a failure would hide an older commit that is whole.
+        huggingface_hub.hf_hub_download(name, "config.json")
+        return folder
+    except Exception as error:  # which ones depends on the hub's HTTP client
+        problem = str(error)
+    try:
+        folder = fetch_files(name, None)
     except (OSError, ValueError, EntryNotFoundError) as error:
         raise OSError(f"it isn't a folder or in the hub's cache, and the download failed: {problem}") from error
+    if not any(Path(folder, file).exists() for file in TOKENIZERS):  # another program may have fetched only weights
+        raise OSError(f"its copy in {folder} has no tokenizer, and the download failed: {problem}")
+    return folder
 
 
-def fetch_files(name: str, from_cache: bool) -> str:
-    """Each by its name, as transformers does, since not every mirror can list a model's files."""
+def fetch_files(name: str, commit: str | None) -> str:
+    """Each by its name, since not every mirror can list a model's files. Without a commit, it takes the cached ones."""
+    from_cache = commit is None
     fetch = functools.partial(huggingface_hub.hf_hub_download, name, local_files_only=from_cache)
-    folder = Path(fetch("config.json")).parent
+    folder = Path(fetch("config.json", revision=commit)).parent
     fetch = functools.partial(fetch, revision=folder.name)
 
     def fetch_if_present(file: str) -> str | None:
@@ -109,7 +116,7 @@ def fetch_files(name: str, from_cache: bool) -> str:
 
     for file in OPTIONAL_FILES:
         fetch_if_present(file)
-    # The weights come last, so that a cache which has them is whole.
+    # The weights come last, so that an interrupted download doesn't look whole.
     if fetch_if_present("model.safetensors") is None:
         for file in sorted(set(json.loads(Path(fetch(SHARD_INDEX)).read_bytes())["weight_map"].values())):
             fetch(file)
@@ -122,18 +129,20 @@ def is_404(error: Exception) -> bool:
     return any(response is not None and response.status_code == 404 for response in responses)
 
 
-def ask_hub(name: str) -> str | None:
-    """Why the hub can't give the model, if so. The client's own timeouts leave out retries and name look-ups."""
-    answers: list[str | None] = [f"no answer in {HUB_PATIENCE_S} s"]
+def ask_hub(name: str) -> str:
+    """The model's newest commit. It asks on a thread, as the client's timeouts leave out retries and name look-ups."""
+    answers: list[str | OSError] = [OSError(f"no answer in {HUB_PATIENCE_S} s")]
 
     def ask() -> None:
         try:
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
-            answers.append(None)
+            found = huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+            answers.append(found.commit_hash or "main")
         except Exception as error:
-            answers.append(f"{type(error).__name__}: {error}".splitlines()[0])
+            answers.append(OSError(f"{type(error).__name__}: {error}".splitlines()[0]))
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(HUB_PATIENCE_S)
-    return answers[-1]
+    if isinstance(answer := answers[-1], OSError):
+        raise answer
+    return answer

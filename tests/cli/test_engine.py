@@ -95,6 +95,7 @@ def test_two_ranks_match_transformers_and_a_restart_tunes_nothing(checkpoint, tm
     for output in (cold, warm):
         assert "2 rank(s) on cpu, float32, gloo, no CUDA graph" in output
         assert tokens_in(output) == expected and SAME in output
+        assert output.count("has no tokenizer") == 1
 
 
 @pytest.mark.gpu

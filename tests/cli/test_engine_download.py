@@ -23,6 +23,7 @@ MODELS = {
     "weightless": {"config.json": "{}"},
     "flaky": {"config.json": "{}", "model.safetensors": "{}", "tokenizer.json": None},
 }
+HUB = {"commit": "1" * 40}
 DOWNLOAD = """
 import json, os, sys, tp_source
 
@@ -33,7 +34,7 @@ def files(fetch, *arguments):
         return None
 
 found = {name: files(tp_source.download, f"tests/{name}") for name in sys.argv[1:]}
-print(json.dumps({**found, "cached": files(tp_source.fetch_files, "tests/sharded", True)}))
+print(json.dumps({**found, "cached": files(tp_source.fetch_files, "tests/sharded", None)}))
 """
 
 
@@ -44,7 +45,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         files = MODELS.get(model, {})
         body = (files.get(file) or "").encode()
         self.send_response(404 if file not in files else 200 if body else 400)
-        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("X-Repo-Commit", HUB["commit"])
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -55,14 +56,14 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 
 
 def test_a_model_arrives_whole_or_not_at_all_and_then_outlasts_a_failing_hub(tmp_path, monkeypatch):
-    def download(*names):
+    def download(*names, offline=0):
         output = run(
             [sys.executable, "-c", DOWNLOAD, *names],
             ROOT / "examples",
             HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
             HF_HOME=tmp_path,
             HF_HUB_CACHE=tmp_path,
-            HF_HUB_OFFLINE=0,
+            HF_HUB_OFFLINE=offline,
             HF_HUB_VERBOSITY="error",
             no_proxy="127.0.0.1",
         )
@@ -75,6 +76,10 @@ def test_a_model_arrives_whole_or_not_at_all_and_then_outlasts_a_failing_hub(tmp
             arrived = {"whole": whole, "sharded": sharded, "stale": stale, "cached": sharded}
             assert download(*MODELS) == {**arrived, "weightless": None, "flaky": None}
             monkeypatch.setitem(MODELS["whole"], "tokenizer.model", None)
-            assert download("whole") == {"whole": whole, "cached": sharded}
+            monkeypatch.setitem(MODELS["stale"], "tokenizer.json", None)
+            monkeypatch.setitem(HUB, "commit", "2" * 40)
+            # The older commit still serves, unless it has only weights.
+            left = {"whole": whole, "stale": None, "cached": sharded}
+            assert download("whole", "stale") == download("whole", "stale", offline=1) == left
         finally:
             server.shutdown()
