@@ -1,5 +1,6 @@
 """Where tp_engine.py's model comes from: a folder, the Hugging Face hub, or a config with random weights."""
 
+import contextlib
 import functools
 import json
 import os
@@ -26,9 +27,10 @@ SHAPES = {
     },
 }  # fmt: skip
 SHARD_INDEX = "model.safetensors.index.json"
-TOKENIZERS = ["tokenizer.json", "tokenizer.model"]
+VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 OPTIONAL_FILES = [
-    "generation_config.json", *TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+    "generation_config.json", *VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja",
 ]  # fmt: skip
 HUB_PATIENCE_S = 5
 
@@ -76,26 +78,33 @@ def pretrained(name: str) -> Source:
     folder = name if os.path.isdir(name) else download(name)
     if not any(Path(folder).glob("*.safetensors")):
         raise FileNotFoundError(f"{folder} has no .safetensors file")
-    has_tokenizer = any(Path(folder).glob("tokenizer*"))
-    tokenizer = AutoTokenizer.from_pretrained(folder) if has_tokenizer else None
+    tokenizer = AutoTokenizer.from_pretrained(folder) if has_tokenizer(folder) else None
     return Source(AutoConfig.from_pretrained(folder), folder, tokenizer)
+
+
+def has_tokenizer(folder: str) -> bool:
+    """From a config alone, transformers would build an empty one."""
+    return any(Path(folder, file).exists() for file in VOCABULARIES)
 
 
 def download(name: str) -> str:
     try:
-        commit = ask_hub(name)
-        folder = fetch_files(name, commit)
-        # Only now may "main" lead the cache here, or a failure would hide an older commit that is whole.
-        huggingface_hub.hf_hub_download(name, "config.json")
-        return folder
+        folder = fetch_files(name, ask_hub(name))
     except Exception as error:  # which ones depends on the hub's HTTP client
-        problem = str(error)
+        return find_cached(name, f"the download failed: {error}")
+    # Only now may "main" lead the cache here, or a failure would hide an older commit that is whole.
+    with contextlib.suppress(Exception):
+        huggingface_hub.hf_hub_download(name, "config.json")
+    return folder
+
+
+def find_cached(name: str, problem: str) -> str:
     try:
         folder = fetch_files(name, None)
     except (OSError, ValueError, EntryNotFoundError) as error:
-        raise OSError(f"it isn't a folder or in the hub's cache, and the download failed: {problem}") from error
-    if not any(Path(folder, file).exists() for file in TOKENIZERS):  # another program may have fetched only weights
-        raise OSError(f"its copy in {folder} has no tokenizer, and the download failed: {problem}")
+        raise OSError(f"it isn't a folder or in the hub's cache, and {problem}") from error
+    if not has_tokenizer(folder):  # another program may have fetched only weights
+        raise OSError(f"its copy in {folder} has no tokenizer, and {problem}")
     return folder
 
 

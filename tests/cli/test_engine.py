@@ -149,6 +149,13 @@ def test_it_stops_where_the_model_says_and_ignores_its_sampling(serve, checkpoin
     assert tokens_in(serve(*options("model"))) == expected[: expected.index(expected[3]) + 1]
 
 
+def test_a_tokenizers_config_alone_is_no_tokenizer(serve, checkpoint, tmp_path):
+    folder, expected = checkpoint
+    (shutil.copytree(folder, tmp_path / "model") / "tokenizer_config.json").write_text("{}")
+    output = serve(*options("model"))
+    assert "has no tokenizer" in output and tokens_in(output) == expected
+
+
 def test_rotations_that_change_with_the_length_are_right_or_refused(serve, tmp_path):
     factors = {"factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 30, **factors}

@@ -20,10 +20,12 @@ MODELS = {
         "model.safetensors.index.json": json.dumps(SHARDS),
     },
     "stale": {"config.json": "{}", "model.safetensors": "{}", "model.safetensors.index.json": json.dumps(SHARDS)},
+    "vocabulary": dict.fromkeys(["config.json", "model.safetensors", "vocab.json", "merges.txt"], "{}"),
+    "fading": dict.fromkeys(["config.json", "model.safetensors", "tokenizer.json"], "{}"),
     "weightless": {"config.json": "{}"},
     "flaky": {"config.json": "{}", "model.safetensors": "{}", "tokenizer.json": None},
 }
-HUB = {"commit": "1" * 40}
+HUB = {"commit": "1" * 40, "has_faded": False}
 DOWNLOAD = """
 import json, os, sys, tp_source
 
@@ -44,6 +46,9 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         file = rest.partition("/")[2]
         files = MODELS.get(model, {})
         body = (files.get(file) or "").encode()
+        if model == "fading":  # it fails once the weights have gone out
+            body = b"" if HUB["has_faded"] else body
+            HUB["has_faded"] |= (self.command, file) == ("GET", "model.safetensors")
         self.send_response(404 if file not in files else 200 if body else 400)
         self.send_header("X-Repo-Commit", HUB["commit"])
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
@@ -74,6 +79,7 @@ def test_a_model_arrives_whole_or_not_at_all_and_then_outlasts_a_failing_hub(tmp
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             arrived = {"whole": whole, "sharded": sharded, "stale": stale, "cached": sharded}
+            arrived |= {"vocabulary": sorted(MODELS["vocabulary"]), "fading": whole}
             assert download(*MODELS) == {**arrived, "weightless": None, "flaky": None}
             monkeypatch.setitem(MODELS["whole"], "tokenizer.model", None)
             monkeypatch.setitem(MODELS["stale"], "tokenizer.json", None)
