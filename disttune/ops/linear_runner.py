@@ -1,6 +1,7 @@
 """What the tuner sees of `linear`: its runner and its buckets."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -100,7 +101,7 @@ def run_pick(tactic: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 
 def flattened(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])  # -1 fails on an empty shard
 
 
 def unflattened(y: Tensor, x: Tensor) -> Tensor:

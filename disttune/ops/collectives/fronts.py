@@ -1,7 +1,6 @@
 """The public functions: they check a call, and send it to a runner or, for autograd and compilers, to a torch op."""
 
 import functools
-import math
 import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from disttune.integrations.compiler.modes import is_dual, never_traced
 from disttune.ops.collectives import all_reduce_runner, library, reductions, row_parallel_runner
 from disttune.ops.collectives.groups import group_to_reduce_over
 from disttune.ops.linear_op import autocast_to, linear
-from disttune.ops.linear_runner import unflattened
+from disttune.ops.linear_runner import flattened, unflattened
 from disttune.ops.served import signature_of, suits_kernels
 from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
@@ -98,7 +97,7 @@ def _check_and_multiply(
     x: Tensor, weight: Tensor, bias: Tensor | None, group: Any, signature: Hashable = None
 ) -> Tensor:
     x, weight, bias = _operands(x, weight, bias)
-    if _needs_torch_op(rows := _rows_of(x), weight, bias):
+    if _needs_torch_op(rows := flattened(x), weight, bias):
         return unflattened(library.ROW_PARALLEL_LINEAR(rows, weight, bias, group.group_name), x)
     y = row_parallel_runner.RUNNERS.of(group, x.device.type).run(rows, weight, bias, signature)
     _ROW_PARALLEL.prepare_in_warm_up(x)
@@ -107,7 +106,7 @@ def _check_and_multiply(
 
 @never_traced
 def _multiply_by(tactic: Any, runner: Any, x: Tensor, weight: Tensor, bias: Tensor | None, _: WeakGroup) -> Tensor:
-    return unflattened(runner.forward((_rows_of(x).contiguous(), weight), tactic=tactic, bias=bias), x)
+    return unflattened(runner.forward((flattened(x).contiguous(), weight), tactic=tactic, bias=bias), x)
 
 
 @never_traced
@@ -126,11 +125,6 @@ def _runs_as_rows(x: Tensor, bias: Tensor | None) -> bool:
     strided bias in a step of its own, which rounds once more.
     """
     return x.stride() == torch.empty(x.shape, device="meta").stride() and (bias is None or bias.is_contiguous())
-
-
-def _rows_of(x: Tensor) -> Tensor:
-    """Unlike `flattened`, it takes an empty shard."""
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _signature(group: WeakGroup, *operands: Tensor | None) -> Hashable:
