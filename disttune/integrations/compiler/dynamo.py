@@ -24,7 +24,10 @@ def tuned_op(reference: str, capturable: bool, args: tuple[Any, ...], kwargs: di
 
 
 # After a graph break at the op, Dynamo would go on to compile the tuner.
-@torch.compiler.disable
+@torch.compiler.disable(
+    reason="Dynamo can't trace this tunable function's default tactic, which a call needs for its gradients or to read "
+    "a tensor's attributes. Allow graph breaks, or give it a formula with register_autograd, or use torch.no_grad()"
+)
 def call_eagerly(reference: str, capturable: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = find_op(reference)
     with in_cuda_graphs(capturable):
@@ -88,16 +91,6 @@ def attribute_names(reference: str) -> str:
 @torch.compiler.assume_constant_result
 def note_recording(reference: str) -> bool:
     find_op(reference).note_recording()
-    return True
-
-
-@torch.compiler.assume_constant_result
-def report_untraceable(reference: str) -> bool:
-    message = (
-        "Dynamo can't trace the default tactic of %r, and fullgraph=True forbids a graph break. So it is compiled as "
-        "under torch.compiler.allow_in_graph: its Python code runs only while it is compiled"
-    )
-    AutoTuner.get()._state.notices.warn(("untraceable", reference), message, find_op(reference).name)
     return True
 
 

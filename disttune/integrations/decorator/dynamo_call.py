@@ -59,10 +59,7 @@ def call_under_dynamo(op: FunctionOp, function: Callable[..., Any], args: Any, k
 
     if results := dynamo.result_if_traceable(reference, run_default):
         return results[0]
-    if has_attribute or dynamo.allows_graph_breaks():  # a break that is forbidden raises
-        return dynamo.call_eagerly(reference, True, args, kwargs)
-    dynamo.report_untraceable(reference)
-    return call_in_graph(reference, args, kwargs)
+    return dynamo.call_eagerly(reference, True, args, kwargs)  # raises where a graph break is forbidden
 
 
 def _has_object(value: Any, *, tensors_pass: bool) -> bool:

@@ -39,7 +39,7 @@ def best_for(rows):
 
 
 def work(op, tactic, x):
-    if is_fake(x):
+    if torch.compiler.is_dynamo_compiling() or is_fake(x):
         return
     with _lock:
         python_calls[0] += 1

@@ -13,7 +13,7 @@ from tests.tuner.scripted import warnings_in
 pytestmark = pytest.mark.usefixtures("scripted", "compiler")
 
 # Whether Dynamo can trace the default, and whether the graph must be whole.
-WAYS = {"traced": (True, True), "graph break": (False, False), "untraceable": (False, True)}
+WAYS = {"traced": (True, True), "graph break": (False, False)}
 
 
 @pytest.fixture(params=WAYS)
@@ -61,7 +61,6 @@ def test_a_random_default_has_the_mask_of_its_forward_pass(way, caplog):
         y, grad = gradient(function, torch.ones(200))
         assert torch.equal(y, grad) and set(y.tolist()) == {0, 1, 2}
     assert sum("runs its default" in message for message in warnings_in(caplog)) == 1
-    assert sum("can't trace" in message for message in warnings_in(caplog)) == (way == "untraceable")
 
 
 def test_an_argument_that_is_read_and_written(way):
@@ -78,7 +77,6 @@ def test_an_argument_that_is_read_and_written(way):
     torch.testing.assert_close(gradient(compiled(function, way), x), gradient(function, x))
 
 
-@pytest.mark.parametrize("way", ["traced", "graph break"])
 def test_the_default_sees_python_values_change(way):
     schedule = {"temperature": 1.0}
     cool = slow_or_fast()(lambda x, tactic: kernel(tactic, x / schedule["temperature"], way))
@@ -88,7 +86,6 @@ def test_the_default_sees_python_values_change(way):
 
 
 @pytest.mark.parametrize("has_formula", [False, True])
-@pytest.mark.parametrize("way", ["traced", "graph break"])
 def test_a_parameter_that_the_function_closes_over_may_be_unfrozen_later(way, has_formula):
     weight, log = nn.Parameter(torch.full((2,), 2.0), requires_grad=False), []
 
@@ -111,14 +108,14 @@ def test_a_parameter_that_the_function_closes_over_may_be_unfrozen_later(way, ha
     assert log[-1] == "fast"
 
 
-def test_a_closed_over_parameter_that_no_whole_graph_can_hold_is_refused():
-    weight = nn.Parameter(torch.ones(2))
-    scale = slow_or_fast()(lambda x, tactic: kernel(tactic, x * weight, "untraceable"))
-    with pytest.raises(RuntimeError, match="needs a gradient: pass it as an argument"):
-        compiled(scale)(torch.ones(2))
+@pytest.mark.parametrize("trainable", ["argument", "closed over"])
+def test_a_whole_graph_refuses_a_default_that_cannot_be_traced_as_it_would_the_plain_function(trainable):
+    weight = nn.Parameter(torch.ones(2), requires_grad=trainable == "closed over")
+    scale = slow_or_fast()(lambda x, tactic: kernel(tactic, x * weight, "graph break"))
+    with pytest.raises(RuntimeError, match="can't trace this tunable function's default"):
+        compiled(scale)(torch.ones(2, requires_grad=trainable == "argument"))
 
 
-@pytest.mark.parametrize("way", ["traced", "graph break"])
 def test_a_module_as_an_argument(way):
     layer, x = nn.Linear(2, 1), torch.ones(2)
     project = slow_or_fast()(lambda x, layer, tactic: kernel(tactic, layer(x), way))
@@ -132,7 +129,6 @@ class Weights:
     scale: torch.Tensor
 
 
-@pytest.mark.parametrize("way", ["traced", "graph break"])
 def test_a_dataclass_of_tensors_as_an_argument(way):
     weights = Weights(nn.Parameter(torch.ones(1)))
     scale = slow_or_fast()(lambda x, weights, tactic: kernel(tactic, x * weights.scale))
