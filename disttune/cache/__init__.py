@@ -1,6 +1,6 @@
 """The cache: entries, the encoding of tactics, and the file that holds them."""
 
-from disttune.cache.entry import Entry, Environment, Key, Shapes, Slot, merge_into
+from disttune.cache.entry import Entry, Environment, Key, Shapes, StorageKey, merge_into
 from disttune.cache.errors import CacheError
 from disttune.cache.pins import Pin, Pins
 from disttune.cache.store import Stored, check_writable, read_cache, read_stored, revise, save_entries
@@ -16,7 +16,7 @@ __all__ = [
     "Pin",
     "Pins",
     "Shapes",
-    "Slot",
+    "StorageKey",
     "Stored",
     "check_writable",
     "decode_tactic",

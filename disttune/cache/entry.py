@@ -32,7 +32,7 @@ class Environment(NamedTuple):
     libraries: str  # "torch 2.11.0, cuda 13.0, triton 3.6.0"
 
 
-Slot = tuple[Key, Environment, int | None, int | None]
+StorageKey = tuple[Key, Environment, int | None, int | None]
 
 
 class Entry(NamedTuple):
@@ -54,12 +54,12 @@ class Entry(NamedTuple):
     pin: Pin | None = None  # set only by `under`, and never stored
 
     @property
-    def slot(self) -> Slot:
-        """A cache holds one entry for each slot."""
+    def storage_key(self) -> StorageKey:
+        """A cache holds one entry for each storage key."""
         return self[:4]
 
     def supersedes(self, other: "Entry") -> bool:
-        """The newer entry wins a slot, except that an unfinished search never replaces the same one finished."""
+        """The newer entry wins a storage key, except that an unfinished search never replaces the same one finished."""
         same_search = self.runner_versions == other.runner_versions and self.candidates == other.candidates
         if same_search and self.complete != other.complete:
             return self.complete
@@ -100,13 +100,13 @@ class Entry(NamedTuple):
         ]
 
 
-def merge_into(held: dict[Slot, Entry], entries: Iterable[Entry]) -> list[Entry]:
-    """Add `entries` to `held`, and return those that took a slot."""
+def merge_into(held: dict[StorageKey, Entry], entries: Iterable[Entry]) -> list[Entry]:
+    """Add `entries` to `held`, and return those that took a storage key."""
     taken = []
     for entry in entries:
-        slot = entry.slot
-        rival = held.get(slot)
+        storage_key = entry.storage_key
+        rival = held.get(storage_key)
         if rival is None or entry.supersedes(rival):
-            held[slot] = entry
+            held[storage_key] = entry
             taken.append(entry)
     return taken

@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from disttune.cache.entry import Entry, Slot
+from disttune.cache.entry import Entry, StorageKey
 from disttune.cache.records import entry_lines
 
-_Tuning = dict[Slot, Entry]  # one entry, or the parts of a collective op's tuning
+_Tuning = dict[StorageKey, Entry]  # one entry, or the parts of a collective op's tuning
 
 
-def merge_all(entries: Iterable[Entry]) -> dict[Slot, Entry]:
+def merge_all(entries: Iterable[Entry]) -> dict[StorageKey, Entry]:
     """The best tunings first, each with all its parts or with none."""
     tunings: dict[Hashable, _Tuning] = defaultdict(dict)
     for entry in entries:
-        parts = tunings[entry.tuning_id, entry.key.op if entry.group_size and entry.parts > 1 else entry.slot]
-        if (copy := parts.get(entry.slot)) is None or _is_later_copy(entry, copy):
-            parts[entry.slot] = entry
+        parts = tunings[entry.tuning_id, entry.key.op if entry.group_size and entry.parts > 1 else entry.storage_key]
+        if (copy := parts.get(entry.storage_key)) is None or _is_later_copy(entry, copy):
+            parts[entry.storage_key] = entry
     finished = {_search(e) for parts in tunings.values() if _is_whole(parts) for e in parts.values() if e.complete}
 
     def merit(parts: _Tuning) -> tuple[Any, ...]:
@@ -24,9 +24,9 @@ def merge_all(entries: Iterable[Entry]) -> dict[Slot, Entry]:
         newest = max((entry.tuned_at_us, entry.tuning_id) for entry in parts.values())
         return _is_whole(parts), not gives_way, newest, len(parts)
 
-    held: dict[Slot, Entry] = {}
+    held: dict[StorageKey, Entry] = {}
     for parts in sorted(tunings.values(), key=merit, reverse=True):
-        if not any(slot in held for slot in parts):
+        if not any(storage_key in held for storage_key in parts):
             held.update(parts)
     return held
 
@@ -42,4 +42,4 @@ def _is_whole(parts: _Tuning) -> bool:
 
 
 def _search(entry: Entry) -> Hashable:
-    return entry.slot, entry.runner_versions, frozenset(entry.candidates.items())
+    return entry.storage_key, entry.runner_versions, frozenset(entry.candidates.items())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from disttune.cache import document, limits, sidecars
 from disttune.cache.atomic import fill, move, write_atomically
 from disttune.cache.drafts import only_draft
-from disttune.cache.entry import Entry, Slot, merge_into
+from disttune.cache.entry import Entry, StorageKey, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import read_journals
 from disttune.cache.locks import POLL_S, LockableFile, LockBusy, locked
@@ -22,7 +22,9 @@ from disttune.cache.text import counted
 from disttune.collector import gc_paused
 
 AnyPath = str | os.PathLike[str]
-Withdrawn = Collection[tuple[Slot, str]]  # entries to remove, unless another tuning has taken the slot since
+Withdrawn = Collection[
+    tuple[StorageKey, str]
+]  # entries to remove, unless another tuning has taken the storage key since
 
 LOCK_TIMEOUT_S = 120.0
 _SAVE_ATTEMPTS = 50
@@ -145,7 +147,11 @@ def _try_save(path: Path, draft: LockableFile, new: Stored, withdrawn: Withdrawn
     held, held_pins, damaged = _load(path, data, to_replace=True)
     absorbed = merge_into(held, (entry for journal in journals for entry in journal.entries))
     added = merge_into(held, new.entries)
-    removed = [held.pop(slot) for slot, tuning_id in withdrawn if slot in held and held[slot].tuning_id == tuning_id]
+    removed = [
+        held.pop(storage_key)
+        for storage_key, tuning_id in withdrawn
+        if storage_key in held and held[storage_key].tuning_id == tuning_id
+    ]
     pins = Pins([*held_pins, *new.pins])
     if absorbed or added or removed or pins != held_pins or (damaged and (held or pins)):
         if before is not None:
@@ -191,9 +197,9 @@ def _aside(path: Path, damaged: bytes) -> Path:
 
 def _load(
     path: Path, data: bytes | None, *, strict: bool = False, to_replace: bool = False
-) -> tuple[dict[Slot, Entry], Pins, bool]:
+) -> tuple[dict[StorageKey, Entry], Pins, bool]:
     """The entries and pins in `data`, and whether it is damaged."""
-    held: dict[Slot, Entry] = {}
+    held: dict[StorageKey, Entry] = {}
     if data is None:
         return held, Pins(), False
     with gc_paused():

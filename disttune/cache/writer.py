@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from time import monotonic
 
-from disttune.cache.entry import Entry, Slot, merge_into
+from disttune.cache.entry import Entry, StorageKey, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import Journal, Journalled, read_journals
 from disttune.cache.locks import LockBusy
@@ -49,7 +49,7 @@ class CacheWriter:
         with self._lock, as_cache_error(self.path, "read"):
             journals = read_journals(self.path, only_abandoned=True)
             self._reported += journals
-        held: dict[Slot, Entry] = {}
+        held: dict[StorageKey, Entry] = {}
         for journal in journals:
             merge_into(held, journal.entries)
         return list(held.values())

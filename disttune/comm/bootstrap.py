@@ -55,7 +55,7 @@ def torchrun_variables(comm: Communicator) -> dict[str, str]:
         "RANK": comm.rank,
         "WORLD_SIZE": comm.world_size,
         "LOCAL_RANK": _local_rank(comm),
-        "LOCAL_WORLD_SIZE": comm._hosts.count(comm._hosts[comm.rank]),
+        "LOCAL_WORLD_SIZE": comm.hosts.count(comm.hosts[comm.rank]),
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }
@@ -63,11 +63,11 @@ def torchrun_variables(comm: Communicator) -> dict[str, str]:
 
 
 def _local_rank(comm: Communicator) -> int:
-    return comm._hosts[: comm.rank].count(comm._hosts[comm.rank])
+    return comm.hosts[: comm.rank].count(comm.hosts[comm.rank])
 
 
 def _offer_store(comm: Communicator) -> tuple[str, int]:
-    host = LOOPBACK if len(set(comm._hosts)) == 1 else socket.gethostname()
+    host = LOOPBACK if len(set(comm.hosts)) == 1 else socket.gethostname()
     return store_address(detect_launch()) or (os.environ.get("MASTER_ADDR") or host, free_port())
 
 

@@ -52,28 +52,28 @@ class Communicator:
         grace_s: float | None = None,
         process: str | None = None,
     ) -> None:
-        self._mailbox = Mailbox(transport or SoloTransport(), check_seconds(timeout_s, "timeout_s"))
-        self._mapping = mapping or Mapping()
-        self._grace_s = min(DEFAULT_GRACE_S, timeout_s / 2) if grace_s is None else check_seconds(grace_s, "grace_s")
-        self._channel = Channel(self._mailbox, range(self.world_size), ("collectives",))
+        self.mailbox = Mailbox(transport or SoloTransport(), check_seconds(timeout_s, "timeout_s"))
+        self.mapping = mapping or Mapping()
+        self.grace_s = min(DEFAULT_GRACE_S, timeout_s / 2) if grace_s is None else check_seconds(grace_s, "grace_s")
+        self.channel = Channel(self.mailbox, range(self.world_size), ("collectives",))
         # The nth tuning context on one rank meets the nth on another. Visits are contexts that only an op brought here.
-        self._scopes = self._visits = 0
+        self.scopes_opened = self.visits = 0
         process = process or f"{_IMPORT_ID}-{os.getpid()}"  # ranks may have been forked after the import
         # Knowing the processes lets an op's own group be found among the job's ranks, whatever its back end.
-        members = self._channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
-        self._processes: tuple[str, ...] = tuple(process for process, _ in members)
-        self._hosts: tuple[str, ...] = tuple(host for _, host in members)
-        self._everyone = " ".join(self._processes)  # a name for all of them together
+        members = self.channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
+        self.processes: tuple[str, ...] = tuple(process for process, _ in members)
+        self.hosts: tuple[str, ...] = tuple(host for _, host in members)
+        self.everyone = " ".join(self.processes)  # a name for all of them together
 
     @property
     def rank(self) -> int:
         """This process's number among the communicator's ranks, from 0."""
-        return self._mailbox.rank
+        return self.mailbox.rank
 
     @property
     def world_size(self) -> int:
         """The number of ranks."""
-        return self._mailbox.size
+        return self.mailbox.size
 
     def barrier(self) -> None:
         """Wait until all ranks have called it."""
@@ -104,7 +104,7 @@ class Communicator:
     def _exchange(self, call: str, item: Any, decide: Callable[[list[Any]], Any]) -> Any:
         if self.world_size > 1:
             refuse_if_barred(f"the communicator's {call}")
-        return self._channel.exchange(f"in {call}", item, decide)
+        return self.channel.exchange(f"in {call}", item, decide)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(rank={self.rank}, world_size={self.world_size})"

@@ -30,7 +30,7 @@ class Peers:
         group, size = self._group(), len(self.ranks)
         assert group is not None
         mapping = Mapping(size, group.rank(), tp_size=size)
-        self._own = TorchDist(mapping, group, timeout_s=job._mailbox.timeout_s, grace_s=job._grace_s)
+        self._own = TorchDist(mapping, group, timeout_s=job.mailbox.timeout_s, grace_s=job.grace_s)
 
     def communicator(self, job: Communicator) -> Communicator:
         """One that reaches every member, once they have met."""
@@ -39,12 +39,12 @@ class Peers:
     def processes(self, job: Communicator) -> tuple[str, ...]:
         """A name for each member, under which its acceptance of an entry is noted. The same on all of them."""
         if self._own is not None:
-            return self._own._processes
+            return self._own.processes
         if (places := self._places_in(job)) is not None:
-            return tuple(job._processes[place] for place in places)
+            return tuple(job.processes[place] for place in places)
         # MPI may number the same processes otherwise than torch does, so only what holds for all holds for a member.
-        return (job._everyone if job.world_size == self._world_size else "a stranger",) * len(self.ranks)
+        return (job.everyone if job.world_size == self._world_size else "a stranger",) * len(self.ranks)
 
     def _places_in(self, job: Communicator) -> list[int] | None:
-        known = job._torch_ranks() if isinstance(job, TorchDist) else ()
+        known = job.torch_ranks() if isinstance(job, TorchDist) else ()
         return [known.index(rank) for rank in self.ranks] if set(self.ranks) <= set(known) else None

@@ -50,7 +50,7 @@ class TorchDist(Communicator):
         super().__init__(transport, mapping, timeout_s, grace_s)
         self._members, self._world = members, weakref.ref(dist.distributed_c10d._get_default_group())
 
-    def _torch_ranks(self) -> tuple[int, ...]:
+    def torch_ranks(self) -> tuple[int, ...]:
         """Each rank's number in torch's default group. Empty once the program has started another one."""
         import torch.distributed as dist
 

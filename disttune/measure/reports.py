@@ -40,7 +40,7 @@ class BucketInfo(NamedTuple):
 
     listed: list[Candidate]
     digest: str  # of `listed`
-    slot: str  # equal for ranks whose entries would be the same one
+    storage_key: str  # equal for ranks whose entries would be the same one
     held: Candidate | None  # the pick of an entry that still holds
     previous: Candidate | None  # the pick of any entry, however stale or unfinished
     previous_at_us: int

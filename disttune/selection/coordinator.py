@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from disttune.cache import Entry, Slot, merge_into
+from disttune.cache import Entry, StorageKey, merge_into
 from disttune.comm import DistributedError
 from disttune.comm.errors import list_by_state
 from disttune.measure.budget import Deadline
@@ -185,7 +185,7 @@ class Coordinator:
     def _record(self, opened: OpenBucket, search: Search, winner: Candidate, holders: Sequence[int] = ()) -> None:
         (bucket, infos, _, started), (race, failures, tried) = opened, search
         # Ranks with the same key and device make the same entry, and the first of them journals it.
-        writers = {info.slot: rank for rank, info in reversed(infos.items()) if rank not in holders}
+        writers = {info.storage_key: rank for rank, info in reversed(infos.items()) if rank not in holders}
         listed = dict.fromkeys(candidate for info in infos.values() for candidate in info.listed)
         evidence = evidence_of(race, winner, failures, listed, all_are_finalists=self._deals) | {
             "ranks": list(self._rank_group.ranks),
@@ -208,7 +208,7 @@ class Coordinator:
             evidence,
         )
         orders = {rank: (outcome, rank in writers.values(), rank in holders) for rank in infos}
-        inner: dict[Slot, Entry] = {}
+        inner: dict[StorageKey, Entry] = {}
         for entries in self._rank_group.ask(Participant.record, orders).values():
             merge_into(inner, entries)
         if inner and len(infos) > 1:

@@ -264,7 +264,7 @@ class Participant:
     def _withdraw(self, entry: Entry) -> None:
         """Serving can't tell that it is stale or broken, so it leaves the file too, even if nothing replaces it."""
         self._state.table.drop(self._lookup_key)
-        self.scope.session.summary.withdrawn.add((entry.slot, entry.tuning_id))
+        self.scope.session.summary.withdrawn.add((entry.storage_key, entry.tuning_id))
 
     def _usable_entry(self, lookup_key: LookupKey) -> Entry | None:
         entry = self.entry_at(lookup_key)

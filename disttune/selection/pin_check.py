@@ -69,7 +69,7 @@ class PinCheck:
             self._call.runner_versions, {}, "", True, (), 0, "", 1, {},
         )  # fmt: skip
         shown = (self._table.find(lookup_key) or unmeasured).under(pin)
-        self._scope.session.summary.pinned[shown.slot] = shown
+        self._scope.session.summary.pinned[shown.storage_key] = shown
 
     def _pin_at(self, lookup_key: LookupKey) -> Pin:
         pin = self._table.pins.find(lookup_key)

@@ -40,8 +40,8 @@ class Lookup:
     has_pick: bool = False  # also on a miss, where the measured pick stands in for a pin that can't be used
     refuses_pin: bool = False
     entry: Entry | None = None  # the measured one, even under a pin
-    places: tuple[LookupKey, ...] = ()  # where a miss looked
-    tally: MissCount | None = None
+    lookup_keys: tuple[LookupKey, ...] = ()  # where a miss looked
+    miss_count: MissCount | None = None
     space: BucketSpace | None = None  # not kept when the lookup is remembered: it refers to the config
     is_settled: bool = False  # nothing is left to tune for this call, as long as `generation` lasts
 
@@ -150,7 +150,7 @@ class Resolver:
             lookup.miss = NO_ENTRY
         if views[0].lookup_key[0].op in self._table.pins.ops:
             self._apply_pin(lookup, views, question)
-        lookup.places = tuple(view.lookup_key for view in views)
+        lookup.lookup_keys = tuple(view.lookup_key for view in views)
         return lookup
 
     def _measured_pick(self, entry: Entry, lookup: Lookup, space: BucketSpace, question: _Question) -> tuple[int, Any]:

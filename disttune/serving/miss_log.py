@@ -15,18 +15,21 @@ class MissLog:
         self._size = 0
 
     def count(self, op: str, lookup: Lookup) -> None:
-        if lookup.tally is None:  # a repeated call has the same lookup, and skips this
-            lookup.tally = self._count_for(op, lookup)
-        lookup.tally.count += 1
+        if lookup.miss_count is None:  # a repeated call has the same lookup, and skips this
+            lookup.miss_count = self._count_for(op, lookup)
+        lookup.miss_count.count += 1
 
-    def tallies(self) -> list[MissCount]:
-        return [tally for of_op in list(self._counts.values()) for tally in list(of_op.values())]
+    def counts(self) -> list[MissCount]:
+        return [count for of_op in list(self._counts.values()) for count in list(of_op.values())]
 
     def _count_for(self, op: str, lookup: Lookup) -> MissCount:
-        of_op, kind = self._counts.setdefault(op, {}), (lookup.places, lookup.miss or "")
+        of_op, kind = self._counts.setdefault(op, {}), (lookup.lookup_keys, lookup.miss or "")
         if kind not in of_op and of_op and (len(of_op) >= MAX_COUNTS_OF_OP or self._size >= MAX_COUNTS):
             kind = (), "too many different misses to tell apart"
         self._size += kind not in of_op
-        tally = of_op.setdefault(kind, MissCount(op, *kind, lookup.shapes, lookup.shapes))
-        tally.smallest, tally.largest = min(tally.smallest, lookup.shapes), max(tally.largest, lookup.shapes)
-        return tally
+        miss_count = of_op.setdefault(kind, MissCount(op, *kind, lookup.shapes, lookup.shapes))
+        miss_count.smallest, miss_count.largest = (
+            min(miss_count.smallest, lookup.shapes),
+            max(miss_count.largest, lookup.shapes),
+        )
+        return miss_count

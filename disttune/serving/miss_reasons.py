@@ -39,12 +39,12 @@ class MissExplainer:
         self._table = table
         self._index: tuple[object, dict[str, dict[_Terms, set[Shapes]]]] = None, {}
 
-    def explain(self, miss: str, places: Sequence[LookupKey]) -> str:
-        """`places` are where the call looked: one for each way in which the op's sizes have been rounded."""
-        return one_line(self._against_nearest(places) if miss == NO_ENTRY and places else miss)
+    def explain(self, miss: str, lookup_keys: Sequence[LookupKey]) -> str:
+        """`lookup_keys` are where the call looked: one for each way in which the op's sizes have been rounded."""
+        return one_line(self._against_nearest(lookup_keys) if miss == NO_ENTRY and lookup_keys else miss)
 
-    def _against_nearest(self, places: Sequence[LookupKey]) -> str:
-        op, wanted = places[0][0].op, _Terms.of(places[0])
+    def _against_nearest(self, lookup_keys: Sequence[LookupKey]) -> str:
+        op, wanted = lookup_keys[0][0].op, _Terms.of(lookup_keys[0])
         tuned = self._tuned().get(op)
         if not tuned and op in self._table.owners:
             return f"never tuned for this rank: only {name_ranks(self._table.owners[op])} tuned it, independently"
@@ -52,7 +52,7 @@ class MissExplainer:
             return "never tuned: the cache has no entry for this op"
 
         def has_bucket(terms: _Terms) -> bool:
-            return any(key.shapes in tuned[terms] for key, _, _ in places)
+            return any(key.shapes in tuned[terms] for key, _, _ in lookup_keys)
 
         def distance(terms: _Terms) -> tuple[int, bool, bool, int]:
             count = sum(ours != theirs for ours, theirs in zip(wanted, terms, strict=True))
@@ -63,7 +63,7 @@ class MissExplainer:
         nearest = min(tuned, key=distance)
         reasons = list(_differences(wanted, nearest))
         if not has_bucket(nearest):
-            reasons.append(_size_reason(places[0][0].shapes, tuned[nearest]))
+            reasons.append(_size_reason(lookup_keys[0][0].shapes, tuned[nearest]))
         return "; ".join(reasons) or "it wasn't tuned yet at the time of the call"
 
     def _tuned(self) -> dict[str, dict[_Terms, set[Shapes]]]:

@@ -29,7 +29,7 @@ class Relister:
 
     def require_listed(self, call: Call, space: BucketSpace, entry: Entry, details: Hashable) -> None:
         """Raises UnusablePick. The runner is asked once for each shape, and each of the call's other `details`."""
-        question = entry.slot, entry.tuning_id, repr(entry.tactic), call.shapes, details
+        question = entry.storage_key, entry.tuning_id, repr(entry.tactic), call.shapes, details
         if (refusal := self._refusals.get(question)) is None:
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise UnusablePick("its runner can't be asked about a new size while a CUDA graph is captured")

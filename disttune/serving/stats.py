@@ -33,7 +33,7 @@ class OpStats:
 @dataclass(slots=True)
 class MissCount:
     op: str
-    places: tuple[LookupKey, ...]  # empty for the misses that found no room
+    lookup_keys: tuple[LookupKey, ...]  # empty for the misses that found no room
     miss: str
     smallest: Shapes
     largest: Shapes

@@ -76,15 +76,15 @@ class Agreement:
         objection = self.vote(call.op, None if is_default else own, comm, group)
         if objection is None or (is_default and lookup.miss is not None):
             return lookup
-        return Lookup(lookup.generation, lookup.shapes, miss=objection, places=lookup.places)
+        return Lookup(lookup.generation, lookup.shapes, miss=objection, lookup_keys=lookup.lookup_keys)
 
 
 class _Vote:
     """One group's comparisons. A rank's nth meets the others' nth."""
 
     def __init__(self, comm: Communicator, group: tuple[str, ...]) -> None:
-        members = sorted(map(comm._processes.index, group))
-        self._rendezvous = Rendezvous(comm._mailbox, members, ("serving",), comm._grace_s)
+        members = sorted(map(comm.processes.index, group))
+        self._rendezvous = Rendezvous(comm.mailbox, members, ("serving",), comm.grace_s)
         self._lock = threading.Lock()
         self._ended: str | None = None
 

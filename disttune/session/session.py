@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from disttune.cache import CacheError, CacheWriter, Entry, Pins, Slot, Stored, check_writable, merge_into, read_stored
+from disttune.cache import (
+    CacheError,
+    CacheWriter,
+    Entry,
+    Pins,
+    StorageKey,
+    Stored,
+    check_writable,
+    merge_into,
+    read_stored,
+)
 from disttune.cache.launch_notes import Note
 from disttune.comm import Address, Channel, Communicator, DistributedError, Rendezvous
 from disttune.comm.channel import blame
@@ -54,19 +64,19 @@ class Session:
         self.crashes = CrashLog(state.crashes)
         self.owners: dict[Any, dict[Candidate, int]] = {}
         self._state, self._path, self._must_be_sound = state, path, must_be_sound
-        self._mailbox, self._ranks = self.comm._mailbox, range(self.comm.world_size)
+        self._mailbox, self._ranks = self.comm.mailbox, range(self.comm.world_size)
         self._outer = outer if outer is not None and outer.comm is self.comm else None
         self._writer: CacheWriter | None = None
-        self._synced: dict[Slot, Entry] = {}
+        self._synced: dict[StorageKey, Entry] = {}
         self._rendezvous_of: dict[tuple[str, ...], Rendezvous] = {}
         self._guest_rendezvous: list[Rendezvous] = []
         self._guests: dict[Communicator, Address] = {}
         self._exits = contextlib.ExitStack()
         self._inner_sessions = 0
         if self._outer is None:
-            self.comm._scopes += 1
-            self._scope: Address = ("autotune", self.comm._scopes)
-            self._mailbox.forget(("autotune", self.comm._scopes - 1))  # messages that came too late for it
+            self.comm.scopes_opened += 1
+            self._scope: Address = ("autotune", self.comm.scopes_opened)
+            self._mailbox.forget(("autotune", self.comm.scopes_opened - 1))  # messages that came too late for it
         else:
             self._outer._inner_sessions += 1
             self._scope = (*self._outer._scope, "inner", self._outer._inner_sessions)
@@ -97,7 +107,7 @@ class Session:
 
     def ranks_of(self, group: Sequence[str]) -> tuple[int, ...]:
         """Empty unless the whole group is in the job."""
-        processes = self.comm._processes
+        processes = self.comm.processes
         return tuple(sorted(map(processes.index, group))) if set(group) <= set(processes) else ()
 
     def rendezvous(self, config: TuningConfig) -> Rendezvous:
@@ -105,15 +115,15 @@ class Session:
         if group not in self._rendezvous_of:
             comm = self.comm_for(config)
             scope = self._scope if comm is self.comm else self._visit(comm)
-            members = sorted(comm._processes.index(process) for process in group)
-            self._rendezvous_of[group] = Rendezvous(comm._mailbox, members, scope, comm._grace_s)
+            members = sorted(comm.processes.index(process) for process in group)
+            self._rendezvous_of[group] = Rendezvous(comm.mailbox, members, scope, comm.grace_s)
             if comm is not self.comm:
                 self._guest_rendezvous.append(self._rendezvous_of[group])
         return self._rendezvous_of[group]
 
     def note_work(self, doing: str | None) -> str | None:
         for comm in self._guests:
-            comm._mailbox.note_work(doing)
+            comm.mailbox.note_work(doing)
         return self._mailbox.note_work(doing)
 
     def journal(self, entries: list[Entry]) -> None:
@@ -122,7 +132,7 @@ class Session:
 
     def abort(self, doing: str, error: BaseException) -> None:
         for comm, scope in ((self.comm, self._scope), *self._guests.items()):
-            comm._mailbox.abort(range(comm.world_size), scope, blame(comm.rank, doing, error))
+            comm.mailbox.abort(range(comm.world_size), scope, blame(comm.rank, doing, error))
 
     def stop_saving(self) -> None:
         """The process is about to end. Rank 0 folds the journals that it can see into the file. Any thread may call."""
@@ -138,10 +148,10 @@ class Session:
 
     def _visit(self, comm: Communicator) -> Address:
         if comm not in self._guests:
-            comm._visits += 1
-            self._guests[comm] = scope = ("guest", comm._visits)
-            self._exits.callback(comm._mailbox.forget, scope)
-            self._exits.enter_context(comm._mailbox.answering())
+            comm.visits += 1
+            self._guests[comm] = scope = ("guest", comm.visits)
+            self._exits.callback(comm.mailbox.forget, scope)
+            self._exits.enter_context(comm.mailbox.answering())
         return self._guests[comm]
 
     def _enter(self, wishes: Settings) -> Settings:
@@ -175,11 +185,11 @@ class Session:
         else:  # what only some ranks have cleared is among `entries`
             table.drop_kept()
         table.put(entries)
-        everyone = (*self.comm._processes, self.comm._everyone) if self.comm.world_size > 1 else ()
+        everyone = (*self.comm.processes, self.comm.everyone) if self.comm.world_size > 1 else ()
         table.put_pins(pins, everyone if everyone and self._pins_apply_alike(pins) else ())
         table.owners |= owners
         if self.comm.rank != 0:
-            self._synced = {entry.slot: entry for entry in entries}
+            self._synced = {entry.storage_key: entry for entry in entries}
         if self.comm.world_size > 1 and any(entry.group_size is not None for entry in entries):
             accepted = self._state.table.acceptable_collectives(self.comm.rank)
             agreed = self._channel.exchange("agreeing on collective ops", accepted, self._tally)
@@ -198,7 +208,7 @@ class Session:
 
     def _load(self, offers: list[_Offer]) -> list[Any]:
         settings = joint_settings([offer.wishes for offer in offers])
-        stored: dict[Slot, Entry] = {}
+        stored: dict[StorageKey, Entry] = {}
         earlier = self.note_work("reading the cache")
         try:
             in_file = self._read()
@@ -233,8 +243,8 @@ class Session:
         return read_existing(self._path)
 
     def _tally(self, accepted: list[set[str]]) -> dict[str, frozenset[str]]:
-        by_rank = list(zip(self.comm._processes, accepted, strict=True))
-        by_rank.append((self.comm._everyone, set.intersection(*accepted)))
+        by_rank = list(zip(self.comm.processes, accepted, strict=True))
+        by_rank.append((self.comm.everyone, set.intersection(*accepted)))
         return {name: frozenset(p for p, names in by_rank if name in names) for name in set().union(*accepted)}
 
     def _leave(self) -> None:
@@ -250,7 +260,7 @@ class Session:
         step = "leaving autotune()"
         if lone := self._channel.exchange(step, self.lone.tuned, lambda own: list(set().union(*own)), patient=True):
             self.lone.unify(self._channel, lone)
-        news = [entry for entry in self._state.table.all() if self._synced.get(entry.slot) is not entry]
+        news = [entry for entry in self._state.table.all() if self._synced.get(entry.storage_key) is not entry]
         saved, cleared = self._channel.exchange("saving the cache", (news, self.summary), self._save)
         self.crashes.forget(cleared)
         if saved:

@@ -37,7 +37,7 @@ class TunerState:
 
     def attach(self, mapping: Mapping, comm: Communicator) -> None:
         self.comm = comm
-        self._group = tuple(comm._processes[rank] for rank in tensor_parallel_group(mapping))
+        self._group = tuple(comm.processes[rank] for rank in tensor_parallel_group(mapping))
         self.table.invalidate()
 
     def agreed(
@@ -66,4 +66,4 @@ class TunerState:
         """The processes that tune an op together."""
         if isinstance(config.comm, Peers):
             return config.comm.processes(self.comm)
-        return self._group if config.comm is None else self.comm_of(config)._processes
+        return self._group if config.comm is None else self.comm_of(config).processes

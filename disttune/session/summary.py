@@ -2,33 +2,33 @@
 
 from dataclasses import dataclass, field
 
-from disttune.cache import Entry, Slot, merge_into
+from disttune.cache import Entry, StorageKey, merge_into
 
 
 @dataclass
 class RunSummary:
     """What a run has settled. On rank 0, once the run has ended, that of all ranks."""
 
-    entries: dict[Slot, Entry] = field(default_factory=dict)
-    tuned: set[Slot] = field(default_factory=set)
-    pinned: dict[Slot, Entry] = field(default_factory=dict)  # as `Entry.under` shows them
+    entries: dict[StorageKey, Entry] = field(default_factory=dict)
+    tuned: set[StorageKey] = field(default_factory=set)
+    pinned: dict[StorageKey, Entry] = field(default_factory=dict)  # as `Entry.under` shows them
     untuned: dict[str, str] = field(default_factory=dict)  # the reason, by op
-    withdrawn: set[tuple[Slot, str]] = field(default_factory=set)  # stale or broken entries, with their tuning_id
+    withdrawn: set[tuple[StorageKey, str]] = field(default_factory=set)  # stale or broken entries, with their tuning_id
     tuning_s: float = 0.0  # on the rank that spent most
 
     def note(self, entry: Entry, *, tuned: bool) -> None:
-        self.entries[entry.slot] = entry
+        self.entries[entry.storage_key] = entry
         if tuned:
-            self.tuned.add(entry.slot)
+            self.tuned.add(entry.storage_key)
 
     def withdraw(self, entry: Entry) -> None:
-        self.entries.pop(entry.slot, None)
-        self.tuned.discard(entry.slot)
-        self.withdrawn.add((entry.slot, entry.tuning_id))
+        self.entries.pop(entry.storage_key, None)
+        self.tuned.discard(entry.storage_key)
+        self.withdrawn.add((entry.storage_key, entry.tuning_id))
 
-    def unwanted(self) -> set[tuple[Slot, str]]:
+    def unwanted(self) -> set[tuple[StorageKey, str]]:
         """What was withdrawn, unless another rank goes on using it."""
-        return self.withdrawn - {(slot, entry.tuning_id) for slot, entry in self.entries.items()}
+        return self.withdrawn - {(storage_key, entry.tuning_id) for storage_key, entry in self.entries.items()}
 
     def include(self, other: "RunSummary") -> None:
         merge_into(self.entries, other.entries.values())

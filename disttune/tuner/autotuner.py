@@ -316,7 +316,7 @@ class AutoTuner:
         if (log := state.misses) is not None:
             log.count(op, lookup)
         if scope is not None and scope.settings.strict:
-            reason = self._explainer.explain(miss, lookup.places)
+            reason = self._explainer.explain(miss, lookup.lookup_keys)
             raise CacheMissError(f"no tuned tactic for {op!r} at {lookup.shapes}: {reason}")
         topic = "pin" if lookup.refuses_pin else "miss", op
         if topic not in self._explained and len(self._explained) < Notices.LIMIT and (log is None or log.warns):
@@ -324,7 +324,9 @@ class AutoTuner:
             further = "only counted, in AutoTuner.stats" if log is None else "listed at the end"
             message = f"%r uses its %s at %s (%s). Further misses are {further}"
             uses = "measured pick" if lookup.has_pick else "fallback"
-            state.notices.warn(topic, message, op, uses, lookup.shapes, self._explainer.explain(miss, lookup.places))
+            state.notices.warn(
+                topic, message, op, uses, lookup.shapes, self._explainer.explain(miss, lookup.lookup_keys)
+            )
 
     def _take_turn(self, op: str) -> bool:
         """One thread tunes at a time. Its tactic may itself be waiting for this thread, as it does for autograd's."""

@@ -98,7 +98,7 @@ def exhaustive_search(
         return Job(number, config if makes_kernels else None, grid, tuple(arguments), dict(hints or {}))
 
     launching = kernel, grid_fn is not None, stream is not None, flush_l2, comm.rank
-    evaluator = _Participant(configs, make_job, launching, single_run_timeout_sec, comm.rank, comm._mailbox.note_work)
+    evaluator = _Participant(configs, make_job, launching, single_run_timeout_sec, comm.rank, comm.mailbox.note_work)
     evaluator.screen = LocalRace(evaluator, comm.rank, top_k).screen
     with contextlib.closing(evaluator), _on_stream(stream), random_state_kept(torch.device("cpu")) as randomness:
         standings = _together(comm, evaluator, len(configs), top_k)
@@ -117,10 +117,10 @@ class _Participant(KernelEvaluator):
 
 
 def _together(comm: Communicator, evaluator: KernelEvaluator, count: int, top_k: int) -> _Standings:
-    post, ranks = comm._mailbox, range(comm.world_size)
+    post, ranks = comm.mailbox, range(comm.world_size)
     # A rank with another space is at another step, which the exchange reports.
-    comm._channel.exchange(f"{_DOING} over {count} configs", None, list)
-    scope = "search", comm._channel.rounds
+    comm.channel.exchange(f"{_DOING} over {count} configs", None, list)
+    scope = "search", comm.channel.rounds
     channel = Channel(post, ranks, scope)
     rank_group, standings = RankGroup(evaluator, comm.rank, channel, _DOING), None
     earlier = post.note_work(_DOING)

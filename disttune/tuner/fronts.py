@@ -91,12 +91,12 @@ def init(
     """
     global _communicator
     if _communicator is not None:
-        mapping = _communicator._mapping
+        mapping = _communicator.mapping
         if tp_size not in (None, mapping.tp_size) or pp_size not in (1, mapping.pp_size):
             logger.warning("init() has been called already, so the groups stay as they are: %s", mapping)
         return _communicator
     comm = _communicator = connect(backend, tp_size, pp_size, timeout_s, grace_s)
-    AutoTuner.get().setup_distributed_state(comm._mapping, comm)
+    AutoTuner.get().setup_distributed_state(comm.mapping, comm)
     # Each rank has read the file if it could see it. Loading together serves the other hosts, and collective ops.
     path = os.environ.get(CACHE_VARIABLE, "")
     if comm.world_size > 1 and (path := comm.broadcast(path if os.path.isfile(path) else None)):

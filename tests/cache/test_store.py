@@ -49,11 +49,13 @@ entries = st.builds(
 
 
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
-@given(st.lists(entries, min_size=1, max_size=4, unique_by=lambda entry: entry.slot))
+@given(st.lists(entries, min_size=1, max_size=4, unique_by=lambda entry: entry.storage_key))
 def test_round_trip(tmp_path_factory, saved):
     path = tmp_path_factory.mktemp("round_trip") / "cache.json"
     save_entries(path, saved)
-    assert {entry.slot: entry for entry in read_cache(path, strict=True)} == {entry.slot: entry for entry in saved}
+    assert {entry.storage_key: entry for entry in read_cache(path, strict=True)} == {
+        entry.storage_key: entry for entry in saved
+    }
 
 
 def test_no_entries_no_file(tmp_path, path):

@@ -95,7 +95,7 @@ class _Rank:
         if self._is_victim and schedule.fault in ("exception", "death", "stall"):
             node.on_step = self._step
         comm = node.connect(schedule.tp_size, schedule.size // schedule.tp_size)
-        tuner.setup_distributed_state(comm._mapping, comm)
+        tuner.setup_distributed_state(comm.mapping, comm)
         self._phase = "entering"
         with tuner._open(Settings(), path):
             self._phase = "tuning"

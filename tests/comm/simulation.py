@@ -94,7 +94,7 @@ class Node(Transport):
     def connect(self, tp_size=None, pp_size=1):
         mapping = Mapping(self.size, self.rank, tp_size or self.size // pp_size, pp_size)
         self.comm = Communicator(self, mapping, TIMEOUT_S, GRACE_S, process=f"r{self.rank}")
-        self.comm._mailbox._answer_until = lambda stop: None  # `work` stands in for that thread
+        self.comm.mailbox._answer_until = lambda stop: None  # `work` stands in for that thread
         return self.comm
 
     def send(self, peers, data, *, last=False):
@@ -122,7 +122,7 @@ class Node(Transport):
 
     def work(self, seconds):
         """Be busy, and answer pings meanwhile where the real thread would."""
-        until, mailbox = self.world.now + seconds, self.comm._mailbox
+        until, mailbox = self.world.now + seconds, self.comm.mailbox
         answers = mailbox._answering and mailbox._waiting is None
         while self.world.now < until:
             self._pause(until, listening=answers)

@@ -13,14 +13,14 @@ from tests.ranks.scripted import Op, favouring
 
 def attached(node):
     tuner, comm = AutoTuner(), node.connect()
-    tuner.setup_distributed_state(comm._mapping, comm)
+    tuner.setup_distributed_state(comm.mapping, comm)
     return tuner
 
 
 @pytest.mark.parametrize("strategy", ["broadcast", "merge", "parallel"])
 def test_the_rounds_for_a_bucket_dont_grow_with_the_ranks(strategy):
     def program(node):
-        tuner, mailbox = attached(node), node.comm._mailbox
+        tuner, mailbox = attached(node), node.comm.mailbox
         with (
             tuner._open(Settings(strategy=DistributedTuningStrategy(strategy)), None),
             mock.patch.object(mailbox, "wait", wraps=mailbox.wait) as wait,
@@ -120,7 +120,7 @@ def test_a_rank_that_waits_for_a_slow_one_is_waited_for(launch_s):
 
     def program(node):
         tuner, comm, slow_launches = AutoTuner(), node.connect(tp_size=2, pp_size=2), []
-        tuner.setup_distributed_state(comm._mapping, comm)
+        tuner.setup_distributed_state(comm.mapping, comm)
         with tuner._open(Settings(), None):
             for name in "abc" if node.rank == 3 else "":
                 slow_launches.append(launch_s)
@@ -140,7 +140,7 @@ def test_a_rank_that_waits_for_a_slow_one_is_waited_for(launch_s):
 def test_ranks_that_wait_for_each_other_at_different_steps_find_out_at_once(size, in_barrier, elsewhere):
     def program(node):
         tuner = attached(node)
-        node.comm._mailbox.timeout_s = 600
+        node.comm.mailbox.timeout_s = 600
         with tuner._open(Settings(strategy=DistributedTuningStrategy.MERGE), None):
             if node.rank in in_barrier:
                 node.comm.barrier()
@@ -158,7 +158,7 @@ def test_ranks_that_wait_for_each_other_at_different_steps_find_out_at_once(size
 def test_a_forgiving_op_gives_way_to_a_barrier():
     def program(node):
         tuner = attached(node)
-        node.comm._grace_s = 0.8 * TIMEOUT_S
+        node.comm.grace_s = 0.8 * TIMEOUT_S
         with tuner._open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             pick = Op(favouring(1)).pick(tuner=tuner) if node.rank else None
             node.comm.barrier()

@@ -21,7 +21,7 @@ def finish(job, *, late=(), wait_s=20):
     with contextlib.redirect_stderr(io.StringIO()) as err, mock.patch.object(misses, "WAIT_S", wait_s):
         for turn in (False, True):
             if (job.rank in late) == turn:
-                misses.list_misses(job.comm._mailbox, account, "job.py")
+                misses.list_misses(job.comm.mailbox, account, "job.py")
             job.barrier()
     return [line.partition(": never")[0].strip() for line in err.getvalue().splitlines()]
 

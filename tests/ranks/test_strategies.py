@@ -21,8 +21,8 @@ def test_independent_ranks_keep_their_own_picks_and_never_communicate(ranks, tmp
         job.start()
         with (
             autotune(cache_path=path, strategy=strategy),
-            mock.patch.object(job.comm._mailbox, "send") as send,
-            mock.patch.object(job.comm._mailbox, "wait") as wait,
+            mock.patch.object(job.comm.mailbox, "send") as send,
+            mock.patch.object(job.comm.mailbox, "wait") as wait,
         ):
             tuned = Op(favouring(job.rank)).pick()
         job.start()
@@ -232,7 +232,7 @@ def test_a_parallel_hit_never_communicates(ranks):
         op = Op(favouring(1), dynamic_tensor_specs=ROWS)
         with autotune(strategy="parallel"):
             op.pick()
-        with autotune(strategy="parallel"), mock.patch.object(job.comm._mailbox, "send") as send:
+        with autotune(strategy="parallel"), mock.patch.object(job.comm.mailbox, "send") as send:
             return {op.pick(rows) for rows in (2, 4, 8)[: job.rank + 1]}, send.call_count
 
     assert ranks.run(body) == [({1}, 0)] * 4
@@ -246,7 +246,7 @@ def test_serving_never_communicates(ranks, tmp_path):
             op.pick()
         job.start()
         op.launches.clear()
-        with autotune(False, tmp_path / "cache.json"), mock.patch.object(job.comm._mailbox.transport, "send") as send:
+        with autotune(False, tmp_path / "cache.json"), mock.patch.object(job.comm.mailbox.transport, "send") as send:
             return op.pick(), op.pick(rows=5 + job.rank), send.call_count, op.launches.total()
 
     assert ranks.run(body) == [(1, -1, 0, 0)] * 4

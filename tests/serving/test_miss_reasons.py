@@ -99,8 +99,8 @@ def test_the_list_counts_by_bucket_in_bounded_memory_and_finds_reasons_only_at_t
         for size in (9, 12, 9, 8, 20, 40, 80, 16):
             pick(Scripted(), [rows(size)], CONFIG)
         pick(Scripted(), op="new\n")
-    assert len(log.tallies()) == 4
-    list_misses(tuner._state.comm._mailbox, account_of(log, tuner._explainer, has_failed=False), "job.py")
+    assert len(log.counts()) == 4
+    list_misses(tuner._state.comm.mailbox, account_of(log, tuner._explainer, has_failed=False), "job.py")
     assert capsys.readouterr().err.splitlines() == [
         "disttune: job.py had 8 misses:",
         r"  new\n 4x4 float32, 1 call: never tuned: the cache has no entry for this op",

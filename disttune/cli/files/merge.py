@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from disttune.cache import Entry, Pins, Slot, Stored, revise, tactic_text
+from disttune.cache import Entry, Pins, StorageKey, Stored, revise, tactic_text
 from disttune.cache.merging import merge_all
 from disttune.cache.text import counted
 from disttune.cli import rows
@@ -42,7 +42,7 @@ def main(arguments: list[str], prog: str) -> int:
     return 0
 
 
-def _report(sources: _Sources, held: dict[Slot, Entry], pins: Pins, output: str) -> Iterator[str]:
+def _report(sources: _Sources, held: dict[StorageKey, Entry], pins: Pins, output: str) -> Iterator[str]:
     conflicts = [*_entry_conflicts(sources, held), *_pin_conflicts(sources, pins)]
     if conflicts:
         yield from table(_COLUMNS, conflicts)
@@ -51,19 +51,19 @@ def _report(sources: _Sources, held: dict[Slot, Entry], pins: Pins, output: str)
     yield f"{output} has {total}. {counted(len(conflicts), 'conflict') if conflicts else 'No conflicts'}."
 
 
-def _entry_conflicts(sources: _Sources, held: dict[Slot, Entry]) -> Iterator[tuple[str, ...]]:
-    kept_from: dict[Slot, str] = {}
-    dropped: dict[tuple[Slot, str, str], tuple[Entry, str]] = {}
+def _entry_conflicts(sources: _Sources, held: dict[StorageKey, Entry]) -> Iterator[tuple[str, ...]]:
+    kept_from: dict[StorageKey, str] = {}
+    dropped: dict[tuple[StorageKey, str, str], tuple[Entry, str]] = {}
     for path, stored in sources:
         for entry in stored.entries:
-            kept = held.get(entry.slot)
+            kept = held.get(entry.storage_key)
             if kept is not None and (kept is entry or (kept.tuning_id, kept.tactic) == (entry.tuning_id, entry.tactic)):
-                kept_from.setdefault(entry.slot, path)
+                kept_from.setdefault(entry.storage_key, path)
             else:
-                dropped.setdefault((entry.slot, entry.tuning_id, tactic_text(entry.tactic)), (entry, path))
+                dropped.setdefault((entry.storage_key, entry.tuning_id, tactic_text(entry.tactic)), (entry, path))
     for entry, path in sorted(dropped.values(), key=lambda item: rows.row_order(item[0])):
-        kept = held.get(entry.slot)
-        winner = (rows.pick_text(kept), kept_from[entry.slot]) if kept else ("nothing", "-")
+        kept = held.get(entry.storage_key)
+        winner = (rows.pick_text(kept), kept_from[entry.storage_key]) if kept else ("nothing", "-")
         where = rows.environment_text(entry.environment) + ("" if entry.rank is None else f", rank {entry.rank}")
         yield entry.key.op, rows.bucket_text(entry), *winner, rows.pick_text(entry), path, _cause(entry, kept), where
 

@@ -19,7 +19,7 @@ def _call(entry: Entry) -> Hashable:
 
 # From the same place to the loosest likeness. Only the call itself must always be the same.
 _LIKENESSES: tuple[Callable[[Entry], Hashable], ...] = (
-    lambda e: e.slot,
+    lambda e: e.storage_key,
     lambda e: (_call(e), e.rank, e.key.runners, e.environment.device),
     lambda e: (_call(e), e.rank, e.environment),
     lambda e: (_call(e), e.rank, e.environment.device),

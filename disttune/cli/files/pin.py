@@ -159,11 +159,11 @@ def _with_partners(entries: list[Entry], of_op: list[Entry], device: str | None)
     for entry in of_op:
         for link in links(entry):
             linked[link].append(entry)
-    found = {entry.slot: entry for entry in entries}
+    found = {entry.storage_key: entry for entry in entries}
     pending = list(entries)
     for entry in pending:
         for partner in (partner for link in links(entry) for partner in linked.pop(link, ())):
-            if found.setdefault(partner.slot, partner) is partner and partner is not entry:
+            if found.setdefault(partner.storage_key, partner) is partner and partner is not entry:
                 pending.append(partner)
     return list(found.values())
 

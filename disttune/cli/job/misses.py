@@ -45,19 +45,19 @@ class RankMisses(NamedTuple):
 
 
 def account_of(log: MissLog, reasons: MissExplainer, *, has_failed: bool) -> RankMisses:
-    tallies = log.tallies()
+    counts = log.counts()
     # Each op's commonest miss comes before any op's second.
-    places: dict[str, int] = {}
+    lookup_keys: dict[str, int] = {}
     ranked = []
-    for tally in sorted((tally for tally in tallies if tally.places), key=lambda tally: -tally.count):
-        places[tally.op] = places.get(tally.op, 0) + 1
-        ranked.append((places[tally.op], tally))
+    for found in sorted((found for found in counts if found.lookup_keys), key=lambda found: -found.count):
+        lookup_keys[found.op] = lookup_keys.get(found.op, 0) + 1
+        ranked.append((lookup_keys[found.op], found))
     misses = []
-    for _, tally in sorted(ranked, key=lambda item: item[0])[:_MAX_LINES]:
-        key, reason = tally.places[0][0], reasons.explain(tally.miss, tally.places)
+    for _, found in sorted(ranked, key=lambda item: item[0])[:_MAX_LINES]:
+        key, reason = found.lookup_keys[0][0], reasons.explain(found.miss, found.lookup_keys)
         terms = bucket_name((), key.inputs, key.options)
-        misses.append(Miss(tally.op, key.shapes, terms, reason, tally.smallest, tally.largest, tally.count))
-    return RankMisses(misses, sum(tally.count for tally in tallies) - sum(miss.calls for miss in misses), has_failed)
+        misses.append(Miss(found.op, key.shapes, terms, reason, found.smallest, found.largest, found.count))
+    return RankMisses(misses, sum(found.count for found in counts) - sum(miss.calls for miss in misses), has_failed)
 
 
 def list_misses(mailbox: Mailbox, account: RankMisses, script: str) -> None:

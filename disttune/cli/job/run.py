@@ -43,13 +43,13 @@ def run(options: RunOptions) -> int:
     tuner._state.misses = None
     account = account_of(log, tuner._explainer, has_failed=cause is not None)
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks
-        list_misses(comm._mailbox, account, options.script)
+        list_misses(comm.mailbox, account, options.script)
     if cause is None:
         return int(options.strict and bool(account.misses))  # the script has caught the error
-    if comm.world_size > 1 and comm._mailbox.transport.can_abort_job:  # MPI would leave the others waiting
+    if comm.world_size > 1 and comm.mailbox.transport.can_abort_job:  # MPI would leave the others waiting
         flush_streams()
         time.sleep(0.1)  # the launcher drops output that it hasn't forwarded
-        comm._mailbox.transport.abort_job(cause.status)
+        comm.mailbox.transport.abort_job(cause.status)
     return cause.status
 
 

@@ -49,7 +49,7 @@ def _table(entries: list[Entry], summary: RunSummary) -> Table:
 
 def _cells(entry: Entry, summary: RunSummary) -> tuple[str, ...]:
     time = duration_text(figure(entry, "time_us"))
-    remarks = notes(entry, cached=entry.slot not in summary.tuned and not entry.pin)
+    remarks = notes(entry, cached=entry.storage_key not in summary.tuned and not entry.pin)
     return entry.key.op, bucket_text(entry), pick_text(entry), time, gain_text(entry), ", ".join(remarks)
 
 

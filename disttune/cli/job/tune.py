@@ -41,11 +41,11 @@ def tune(options: TuneOptions) -> int:
         tuner._state.progress = bar
     if not options.quiet:
         logger.setLevel(logging.INFO)
-    shutdown = Shutdown(comm._mailbox, lambda: _finalize(tuner, bar, options.cache))
+    shutdown = Shutdown(comm.mailbox, lambda: _finalize(tuner, bar, options.cache))
     settings = checked_settings(True, options.strategy, options.budget, options.skip, options.retune, None, False)
     signals = SignalWatch(shutdown.interrupt)
     signals.start()
-    with WarningRelay(comm._mailbox), contextlib.ExitStack() as tuning:
+    with WarningRelay(comm.mailbox), contextlib.ExitStack() as tuning:
         try:
             try:
                 context = tuning.enter_context(tuner._open(settings, options.cache))
@@ -89,5 +89,7 @@ def _conclude(summary: RunSummary, options: TuneOptions, comm: Communicator) -> 
     elif not options.quiet:
         print_summary(summary, options.cache, comm.world_size)
         ranks, cores = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.cpu_count() or 1
-        if ranks > cores and any(summary.entries[slot].environment.device.startswith("cpu") for slot in summary.tuned):
+        if ranks > cores and any(
+            summary.entries[storage_key].environment.device.startswith("cpu") for storage_key in summary.tuned
+        ):
             say(f"{ranks} ranks shared {cores} cores, so the CPU times include waits for a core, which hide gains")

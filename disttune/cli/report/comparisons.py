@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from disttune.cache import Slot
+from disttune.cache import StorageKey
 from disttune.cli.report.results import Finalist, Result
 
 _LEAST_GAP = 0.10
@@ -33,19 +33,21 @@ def spread_of(finalist: Finalist) -> Spread | None:
     return _spread(finalist.rank_us, [finalist])
 
 
-def compare_ranks(results: Iterable[Result]) -> dict[Slot, Comparison]:
+def compare_ranks(results: Iterable[Result]) -> dict[StorageKey, Comparison]:
     """For each entry whose bucket was timed on several ranks. Entries that ranks tuned on their own share one."""
-    found: dict[Slot, Comparison | None] = {}
+    found: dict[StorageKey, Comparison | None] = {}
     own = defaultdict(list)
     for result in results:
         entry = result.entry
         if entry.rank is None:
-            found[entry.slot] = _compare(result, map(spread_of, result.finalists))
+            found[entry.storage_key] = _compare(result, map(spread_of, result.finalists))
         else:
             own[entry.key, entry.environment, entry.group_size, entry.runner_versions].append(result)
     for bucket in own.values():
-        found |= dict.fromkeys((result.entry.slot for result in bucket), _compare(bucket[0], _own_spreads(bucket)))
-    return {slot: comparison for slot, comparison in found.items() if comparison is not None}
+        found |= dict.fromkeys(
+            (result.entry.storage_key for result in bucket), _compare(bucket[0], _own_spreads(bucket))
+        )
+    return {storage_key: comparison for storage_key, comparison in found.items() if comparison is not None}
 
 
 def _own_spreads(bucket: Sequence[Result]) -> list[Spread | None]:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from disttune.cache import Slot
+from disttune.cache import StorageKey
 from disttune.cache.text import bucket_name, counted
 from disttune.cli.report.comparisons import Comparison, spread_of
 from disttune.cli.report.families import Family, families_of
@@ -22,7 +22,9 @@ _STYLES = 7  # the series that colour and shape can tell apart
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
 
-def page_data(results: Sequence[Result], comparisons: Mapping[Slot, Comparison], fields: list[Field]) -> dict[str, Any]:
+def page_data(
+    results: Sequence[Result], comparisons: Mapping[StorageKey, Comparison], fields: list[Field]
+) -> dict[str, Any]:
     by_op = defaultdict(list)
     for result in results:
         by_op[result.entry.key.op].append(result)
@@ -46,7 +48,9 @@ def _field(field: Field) -> dict[str, Any]:
 
 
 class _Packer:
-    def __init__(self, comparisons: Mapping[Slot, Comparison], fields: list[Field], *, name_devices: bool) -> None:
+    def __init__(
+        self, comparisons: Mapping[StorageKey, Comparison], fields: list[Field], *, name_devices: bool
+    ) -> None:
         self._comparisons, self._name_devices = comparisons, name_devices
         self._stragglers = {field.environment: {s.rank for s in field.stragglers} for field in fields}
         self._indexes: dict[Hashable, int] = {}
@@ -76,7 +80,7 @@ class _Packer:
         return self._indexes.setdefault(value, len(self._indexes))
 
     def _stragglers_in(self, result: Result) -> Iterable[int]:
-        comparison = self._comparisons.get(result.entry.slot)
+        comparison = self._comparisons.get(result.entry.storage_key)
         return comparison.slow & self._stragglers.get(result.entry.environment, set()) if comparison else ()
 
     def _family(self, family: Family, styled: list[str] | None, name_runners: bool) -> list[Any]:
@@ -96,7 +100,7 @@ class _Packer:
         ]
 
     def _row(self, result: Result, size: int | None) -> list[Any]:
-        comparison = self._comparisons.get(result.entry.slot)
+        comparison = self._comparisons.get(result.entry.storage_key)
         ranks = None
         if comparison is not None:
             ratios = tuple(round(ratio, 2) for ratio in comparison.ratios.values())

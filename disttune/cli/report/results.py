@@ -71,7 +71,7 @@ def searches(results: Iterable[Result]) -> list[Result]:
 
 
 def _search(entry: Entry) -> object:
-    return (entry.key.op, entry.tuning_id) if entry.parts > 1 else entry.slot
+    return (entry.key.op, entry.tuning_id) if entry.parts > 1 else entry.storage_key
 
 
 def whole_number(value: Any) -> int | None:

@@ -41,7 +41,7 @@ class Field(NamedTuple):
 
 def judge_ranks(comparisons: Iterable[Comparison]) -> list[Field]:
     by_environment = defaultdict(list)
-    for comparison in {comparison.result.entry.slot: comparison for comparison in comparisons}.values():
+    for comparison in {comparison.result.entry.storage_key: comparison for comparison in comparisons}.values():
         if not comparison.caveat:
             by_environment[comparison.result.entry.environment].append(comparison)
     return [_field(environment, buckets) for environment, buckets in sorted(by_environment.items())]

@@ -114,7 +114,7 @@ def test_the_options_reach_the_tuner(tmp_path):
     body = """
     picks = {op: pick(op) for op in ("a", "b", "c", "d")}
     comm = disttune.init()
-    groups = [comm._mapping.tp_size, comm._mapping.pp_size]
+    groups = [comm.mapping.tp_size, comm.mapping.pp_size]
     timed = [op for op in picks if was_timed(op)]
     report(picks=list(picks.values()), timed=timed, groups=groups, kind=type(comm).__name__)
     """

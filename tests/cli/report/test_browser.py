@@ -70,7 +70,7 @@ def test_the_page_lists_filters_plots_and_keeps_text_as_text(tmp_path):
     ]
     hostile = [entry for entry in hostile_entries(HOSTILE[0]) if entry.key.op == HOSTILE[0]]
     entries = [*matmul, *hostile, *spoiled_entries(), *(with_ranks(1, (1, 1), f"z{n}") for n in range(100))]
-    page = Page.of({entry.slot: entry for entry in entries}.values())
+    page = Page.of({entry.storage_key: entry for entry in entries}.values())
     (tmp_path / "page.html").write_text(page.source, encoding="utf-8")
     (tmp_path / "driver.html").write_text(DRIVER)
     flags = [*FLAGS.split(), "--disable-component-update", *(["--no-sandbox"] if os.geteuid() == 0 else [])]

@@ -70,7 +70,7 @@ def rows_in(page):
 
 
 def test_evidence_can_hold_anything_and_every_entry_keeps_its_row():
-    entries = list({entry.slot: entry for entry in spoiled_entries()}.values())
+    entries = list({entry.storage_key: entry for entry in spoiled_entries()}.values())
     page = Page.of([*entries, tuned(op="late", tuned_at_us=2**63 - 1)], [Pin("op1", None, None, None, "b", (), 1)])
     assert len(rows_in(page)) == len(entries) + 1
     assert any("unreadable item" in str(text) for text in page.data["shared"])
