@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from disttune.cache import CacheWriter, Entry, Environment, Key, encode_tactic, read_cache, save_entries
+from disttune.cache import CacheWriter, Entry, Environment, Evidence, Key, encode_tactic, read_cache, save_entries
 
 MAX_LOAD_RATIO = 5.0
 MAX_GROWTH = 2.0  # of the time an entry; a quadratic cost would grow tenfold between the default sizes
@@ -58,7 +58,7 @@ def realistic_entry(index: int) -> Entry:
         tuned_at_us=1_790_000_000_000_000 + index,
         tuning_id=f"{rng.getrandbits(64):016x}",
         parts=1,
-        evidence=evidence,
+        evidence=Evidence(evidence),
     )
 
 

@@ -52,9 +52,9 @@ class Tuning:
         print(f"{self.name}:")
         for entry in entries:
             evidence, rejected = entry.evidence, list(rejections(entry))
-            if lists_all or rejected or not evidence["verified"]:
-                verdict = "verified" if evidence["verified"] else f"UNVERIFIED: {evidence.get('unverified_because')}"
-                pick = f"{describe_tactic(entry.tactic)} of {evidence.get('listed')}, {evidence.get('time_us')} us"
+            if lists_all or rejected or not evidence.verified:
+                verdict = "verified" if evidence.verified else f"UNVERIFIED: {evidence.unverified_because}"
+                pick = f"{describe_tactic(entry.tactic)} of {evidence.listed}, {evidence.time_us} us"
                 print(f"  {entry.key.op.rpartition('.')[2]}: {pick}, {verdict}")
             for tactic, message in rejected:
                 is_planted = self.job.stem == PLANTED_JOB and "maxnreg" in tactic
@@ -65,7 +65,7 @@ class Tuning:
         plants = PLANTS if self.job.stem == PLANTED_JOB else 0
         print(
             f"  {len({entry.key.op for entry in entries})} kernels, {len(entries)} picks, "
-            f"{sum(entry.evidence['verified'] for entry in entries)} verified, {alarms} alarms"
+            f"{sum(entry.evidence.verified for entry in entries)} verified, {alarms} alarms"
             + (f", {caught} of {plants} planted configurations rejected" if plants else "")
         )
         return bool(entries) and not alarms and caught == plants
@@ -75,9 +75,9 @@ class Tuning:
 
 
 def rejections(entry: Entry) -> Iterator[tuple[str, str]]:
-    for failure in entry.evidence["failures"]:
-        if failure["kind"] == "VerificationError":
-            yield describe_tactic(failure["tactic"]), failure["message"]
+    for failure in entry.evidence.failures:
+        if failure.is_rejection:
+            yield describe_tactic(failure.tactic), failure.message
 
 
 def variables(checkout: Path) -> dict[str, str]:

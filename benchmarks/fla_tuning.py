@@ -38,8 +38,8 @@ def with_disttune(folder: Path, cache: Path, ranks: int) -> tuple[float, float]:
     ours = run([*DISTTUNE, "tune", "-n", str(ranks), "--cache", cache, JOBS / "fla_job.py"], folder / "tune")
     print(f"disttune, {ranks} ranks: first step {ours[0]:.1f} s, whole command {ours[1]:.1f} s")
     evidence = [entry.evidence for entry in read_cache(cache)]
-    rejected = sum(failure["kind"] == "VerificationError" for item in evidence for failure in item["failures"])
-    verified = sum(item["verified"] for item in evidence)
+    rejected = sum(failure.is_rejection for item in evidence for failure in item.failures)
+    verified = sum(item.verified for item in evidence)
     print(f"  {compiled_in(folder / 'tune')} compiled, {len(evidence)} picks, {verified} verified, {rejected} rejected")
     first_s, _ = run([*DISTTUNE, "run", "--strict", "--cache", cache, JOBS / "fla_job.py"], folder / "run")
     print(f"disttune run: first step {first_s:.1f} s, {compiled_in(folder / 'run')} compiled", flush=True)

@@ -60,7 +60,7 @@ def tune_with_disttune(inputs: Operands) -> list[int]:
         # The first call tunes every bucket, on inputs that are cut from its own.
         picks = [CONFIGS.index(tuner.choose_one("gemm", runners, config, inputs[m])[1]) for m in reversed(BUCKETS)]
     entries = tuner.profiling_cache.get_specific_custom_op("gemm").values()
-    assert len(entries) == len(BUCKETS) and all(entry.evidence["verified"] for entry in entries)
+    assert len(entries) == len(BUCKETS) and all(entry.evidence.verified for entry in entries)
     return picks[::-1]
 
 

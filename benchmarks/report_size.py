@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from disttune.cache import Entry, Environment, Key, encode_tactic, save_entries
+from disttune.cache import Entry, Environment, Evidence, Key, encode_tactic, save_entries
 from disttune.cli import main as disttune
 
 RUNNER = "GemmRunner()"
@@ -47,7 +47,7 @@ def entry(index: int, per_op: int) -> Entry:
         Key(f"layer{op}::linear", (RUNNER,), ((rows, 4096), (width, 4096)), "bfloat16, bfloat16", ""),
         Environment("cuda: NVIDIA H100 80GB HBM3", "torch 2.11.0, cuda 13.0, triton 3.6.0"),
         None, None, RUNNER, finalists[0]["tactic"], ("",), {}, "parallel", True, (),
-        1_790_000_000_000_000 + index, f"{index:016x}", 1, evidence,
+        1_790_000_000_000_000 + index, f"{index:016x}", 1, Evidence(evidence),
     )  # fmt: skip
 
 

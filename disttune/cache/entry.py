@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from disttune.cache.evidence import Evidence
 from disttune.cache.pins import Pin, PinnedBucket, runners_called
-from disttune.cache.tactics import is_encoded_tactic, tactic_text
+from disttune.cache.tactics import tactic_text
 
 Shapes = tuple[tuple[int, ...], ...]
-
-_FIGURES = ("time_us", "margin_us", "samples")
 
 
 class Key(NamedTuple):
@@ -50,7 +49,7 @@ class Entry(NamedTuple):
     tuned_at_us: int  # since the Unix epoch
     tuning_id: str  # shared by the entries of ranks that tuned together
     parts: int  # how many entries share `tuning_id`: ranks may differ in key or device
-    evidence: dict[str, Any]
+    evidence: Evidence
     pin: Pin | None = None  # set only by `under`, and never stored
 
     @property
@@ -72,32 +71,13 @@ class Entry(NamedTuple):
         called = runners_called(pin.runner, self.key.runners) if pin.runner else self.key.runners
         runner = called[0] if len(called) == 1 else pin.runner or self.runner
         names = {tactic_text(pin.tactic)}
-        if any(tactic_text(default) in names for default in self.named_default):
+        if any(tactic_text(default) in names for default in self.evidence.named_default):
             names.add(tactic_text(-1))
         if runner == self.runner and tactic_text(self.tactic) in names:
             return self._replace(pin=pin)
-        evidence = {name: value for name, value in self.evidence.items() if name not in _FIGURES}
-        evidence |= {"verified": False, "unverified_because": "it is pinned"}
-        for name, tactic, finalist in self.candidates_in("finalists"):
-            if tactic_text(tactic) in names and runners_called(name, self.key.runners) == [runner]:
-                evidence |= {name: finalist.get(name) for name in _FIGURES}
-        return self._replace(runner=runner, tactic=pin.tactic, evidence=evidence, pin=pin)
-
-    @property
-    def named_default(self) -> tuple[Any, ...]:
-        """The tactic that -1 stands for in a tunable function, or nothing. None is a tactic too."""
-        default = self.evidence.get("default_tactic", ...)
-        return (default,) if is_encoded_tactic(default) else ()
-
-    def candidates_in(self, part: str) -> list[tuple[str, Any, dict[str, Any]]]:
-        """The runner, tactic and record of each sound item of a list in the evidence, which can hold anything."""
-        items = self.evidence.get(part)
-        return [
-            (item["runner"], item["tactic"], item)
-            for item in (items if isinstance(items, list) else ())
-            if isinstance(item, dict) and isinstance(item.get("runner"), str)
-            if is_encoded_tactic(item.get("tactic", ...))
-        ]
+        finalists = (f for f in self.evidence.finalists if runners_called(f.runner, self.key.runners) == [runner])
+        timed = next((finalist for finalist in finalists if tactic_text(finalist.tactic) in names), None)
+        return self._replace(runner=runner, tactic=pin.tactic, evidence=self.evidence.pinned(timed), pin=pin)
 
 
 def merge_into(held: dict[StorageKey, Entry], entries: Iterable[Entry]) -> list[Entry]:

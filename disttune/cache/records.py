@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from disttune.cache.entry import Entry, Environment, Key
+from disttune.cache.evidence import Evidence
 from disttune.cache.key_order import key_orders, restore_key_order
 from disttune.cache.pins import Pin
 from disttune.cache.tactics import is_encoded_tactic
@@ -134,7 +135,7 @@ def _parse_object(record: dict[str, Any]) -> Entry:
         record["tuned_at_us"],
         record["tuning_id"],
         record["parts"],
-        record["evidence"],
+        Evidence(record["evidence"]),
     )
 
 
@@ -154,11 +155,11 @@ def entry_lines(entry: Entry) -> list[str]:
             "tuning_id": entry.tuning_id,
             "parts": entry.parts,
         },
-        {"evidence": entry.evidence},
+        {"evidence": entry.evidence.data},
     )
     lines = [dump(group)[1:-1] for group in groups]
     if '"dict"' in lines[2] or '"dict"' in lines[-1]:  # most have none, and a search of the evidence is slow
-        lines[2] = dump(groups[2] | _key_order(entry.tactic, entry.evidence))[1:-1]
+        lines[2] = dump(groups[2] | _key_order(entry.tactic, entry.evidence.data))[1:-1]
     return lines
 
 

@@ -255,18 +255,13 @@ def _decode_dataclass(name: str, fields: dict[str, Any], extras: dict[str, Any])
 
 def describe_tactic(encoded: Any) -> str:
     """Text for people, much like the tactic's repr. It needs none of the tactic's classes."""
-    # Tactics within an entry's evidence aren't validated when the file is read.
-    return _describe(encoded) if is_encoded_tactic(encoded) else repr(encoded)
-
-
-def _describe(encoded: Any) -> str:
     match encoded:
         case list():
-            return f"[{', '.join(map(_describe, encoded))}]"
+            return f"[{', '.join(map(describe_tactic, encoded))}]"
         case {"tuple": items}:
-            return f"({', '.join(map(_describe, items))}{',' if len(items) == 1 else ''})"
+            return f"({', '.join(map(describe_tactic, items))}{',' if len(items) == 1 else ''})"
         case {"dict": items}:
-            return "{" + ", ".join(f"{_describe(k)}: {_describe(v)}" for k, v in _pairs(items)) + "}"
+            return "{" + ", ".join(f"{describe_tactic(k)}: {describe_tactic(v)}" for k, v in _pairs(items)) + "}"
         case {"float": text} | {"int": text}:
             return str(text)
         case {"enum": name, "member": member}:
@@ -275,7 +270,8 @@ def _describe(encoded: Any) -> str:
             parts = [*members, str(bits)] if bits else members
             return f"{short_name(name)}.{'|'.join(parts)}" if members else f"{short_name(name)}({bits})"
         case {"dataclass": name, "fields": fields} | {"namedtuple": name, "fields": fields}:
-            return f"{short_name(name)}({', '.join(f'{field}={_describe(v)}' for field, v in fields.items())})"
+            arguments = ", ".join(f"{field}={describe_tactic(value)}" for field, value in fields.items())
+            return f"{short_name(name)}({arguments})"
     return repr(encoded)
 
 

@@ -54,7 +54,7 @@ class BucketNames:
 
 def tactic_label(entry: Entry, tactic: Any) -> str:
     """One of the entry's candidates, by the name that its author knows."""
-    for default in entry.named_default:
+    for default in entry.evidence.named_default:
         if tactic == -1 or tactic == default:
             return describe_tactic(default) + DEFAULT
         if tactic == _OWN_MINUS_ONE:
@@ -72,41 +72,26 @@ def pin_text(pin: Pin) -> str:
     return f"{pin.runner} {tactic}" if pin.runner else tactic
 
 
-def figure(entry: Entry, name: str) -> float | None:
-    return positive(entry.evidence.get(name))
-
-
-def positive(value: Any) -> float | None:
-    """A number of the evidence, which can hold anything when it comes from a file."""
-    return float(value) if type(value) is not bool and isinstance(value, int | float) and 1e-9 < value < 1e18 else None
-
-
 def duration_text(time_us: float | None) -> str:
     if time_us is None:
         return "-"
     return f"{time_us:.1f} us" if time_us < 10_000 else f"{time_us / 1000:.1f} ms"
 
 
-def gain(entry: Entry) -> float | None:
-    time_us, default_us = figure(entry, "time_us"), figure(entry, "default_us")
-    return default_us / time_us if time_us and default_us else None
-
-
 def gain_text(entry: Entry) -> str:
-    return "-" if (ratio := gain(entry)) is None else f"{ratio:.2f}x"
+    return "-" if (ratio := entry.evidence.gain) is None else f"{ratio:.2f}x"
 
 
 def notes(entry: Entry, *, cached: bool = False) -> list[str]:
-    failures = entry.evidence.get("failures")
-    kinds = [item.get("kind") for item in failures if isinstance(item, dict)] if isinstance(failures, list) else []
+    kinds = entry.evidence.failure_kinds
     rejected = kinds.count("VerificationError")
-    set_aside = len(entry.candidates_in("set_aside"))
+    set_aside = len(entry.evidence.set_aside)
     applying = {
         f"rank {entry.rank}": entry.rank is not None,
         f"group of {entry.group_size}": entry.group_size is not None,
         "cached": cached,
         "unfinished": not entry.complete and not entry.pin,
-        "unverified": not entry.evidence.get("verified") and not entry.pin,
+        "unverified": not entry.evidence.verified and not entry.pin,
         f"{rejected} rejected": rejected > 0,
         f"{len(kinds) - rejected} failed": len(kinds) > rejected,
         f"{set_aside} set aside": set_aside > 0,

@@ -135,4 +135,4 @@ def _name(candidate: Candidate) -> str:
 
 
 def _kinds_of_failure(entry: Entry) -> set[str]:
-    return {str(failure.get("kind")) for _, _, failure in entry.candidates_in("failures")}
+    return {failure.kind for failure in entry.evidence.failures}

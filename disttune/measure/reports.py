@@ -1,8 +1,9 @@
 """What ranks tell the leader while they tune a bucket, and what it tells them. Failures travel as data."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from disttune.cache import Evidence
 from disttune.log import describe_error
 from disttune.search import Measurement
 from disttune.serving.call import Candidate
@@ -88,7 +89,7 @@ class Outcome(NamedTuple):
     tuned_at_us: int
     tuning_id: str
     parts: int
-    evidence: dict[str, Any]
+    evidence: Evidence
 
 
 def name_any_of(suspects: Iterable[object]) -> str:

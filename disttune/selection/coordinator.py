@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from disttune.cache import Entry, StorageKey, merge_into
+from disttune.cache import Entry, Evidence, StorageKey, merge_into
 from disttune.comm import DistributedError
 from disttune.comm.errors import list_by_state
 from disttune.measure.budget import Deadline
@@ -205,7 +205,7 @@ class Coordinator:
             self.participant.scope.stamp_after(max(info.previous_at_us for info in infos.values())),
             uuid.uuid4().hex[:16],
             len(writers),
-            evidence,
+            Evidence(evidence),
         )
         orders = {rank: (outcome, rank in writers.values(), rank in holders) for rank in infos}
         inner: dict[StorageKey, Entry] = {}

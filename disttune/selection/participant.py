@@ -297,18 +297,18 @@ class Participant:
 
     def _report(self, outcome: Outcome) -> None:
         evidence, op = outcome.evidence, self.call.op
-        self._stats.failures += len(evidence["failures"])
-        if evidence["failures"]:
-            first = evidence["failures"][0]
-            cause = Failure(first["rank"], first["kind"], first["message"], ())
-            name = Candidate(first["runner"], "", first["tactic"])
+        self._stats.failures += len(evidence.failures)
+        if evidence.failures:
+            first = evidence.failures[0]
+            cause = Failure(first.rank or 0, first.kind, first.message, ())
+            name = Candidate(first.runner, "", first.tactic)
             self._warn("failures", "some candidates for %r were skipped, such as %s: %s", op, name, cause)
-        if not outcome.complete and not evidence.get("kept_default"):
+        if not outcome.complete and not evidence.kept_default:
             self._warn("the budget ran out", "the budget ran out, so %r keeps the best tactic found so far", op)
-        if evidence.get("kept_default"):
+        if evidence.kept_default:
             self._stats.unverified += 1
             message = "%r keeps its default, as its other candidates are unverified: %s"
-            self._warn("unverified", message, op, evidence["unverified_because"])
+            self._warn("unverified", message, op, evidence.unverified_because)
 
     def _warn(self, topic: str, message: str, *args: object) -> None:
         self.scope.notices.warn((topic, self.call.op), message, *args)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from disttune.cache import Entry, Pin, describe_tactic
+from disttune.cache import Entry, Evidence, Pin, describe_tactic
 from disttune.cache.text import one_line
 from disttune.measure.bucket_evaluator import BucketEvaluator
 from disttune.measure.reports import Failure
@@ -66,7 +66,7 @@ class PinCheck:
         key, environment, group_size = lookup_key
         unmeasured = Entry(
             key, environment, None, group_size, self._call.identity_of(pinned), pin.tactic,
-            self._call.runner_versions, {}, "", True, (), 0, "", 1, {},
+            self._call.runner_versions, {}, "", True, (), 0, "", 1, Evidence(),
         )  # fmt: skip
         shown = (self._table.find(lookup_key) or unmeasured).under(pin)
         self._scope.session.summary.pinned[shown.storage_key] = shown

@@ -186,7 +186,7 @@ class Resolver:
         floats = () if call is None else tuple(ordinary_floats(keyed_arguments(config, call.inputs, call.kwargs)))
         # Tuning saw one shape of a tensor that isn't in the key.
         unkeyed = () if call is None else tuple(v.shape for v in call.kwargs.values() if isinstance(v, torch.Tensor))
-        if not (has_one_list := entry.evidence.get("one_list")) and floats:
+        if not (has_one_list := entry.evidence.one_list) and floats:
             lookup.generation = object()  # it isn't remembered, as other floats have the same signature
         elif not unkeyed and (
             space.sizes == space.current or (has_one_list and (call is None or _was_tried_for(entry, space)))
@@ -233,9 +233,9 @@ class Resolver:
 def is_unchecked(entry: Entry, config: TuningConfig) -> bool:
     """A pick that won with `verify=False`, or in an earlier release where it didn't match or couldn't be compared."""
     evidence = entry.evidence
-    is_default = entry.tactic == FALLBACK or evidence.get("kept_default")
-    has_no_default = str(evidence.get("unverified_because")).startswith("the fallback raised")
-    return evidence.get("verified") is False and config.verify is not False and not (is_default or has_no_default)
+    is_default = entry.tactic == FALLBACK or evidence.kept_default
+    has_no_default = evidence.unverified_because.startswith("the fallback raised")
+    return evidence.verified is False and config.verify is not False and not (is_default or has_no_default)
 
 
 def _serves(view: _View, entry: Entry, forced: tuple[int, ...]) -> bool:
@@ -245,10 +245,10 @@ def _serves(view: _View, entry: Entry, forced: tuple[int, ...]) -> bool:
 
 
 def _was_tried_for(entry: Entry, space: BucketSpace) -> bool:
-    try:
-        return all(low <= size <= high for size, (low, high) in zip(space.sizes, entry.evidence["sizes"], strict=True))
-    except (LookupError, TypeError, ValueError):  # the evidence can hold anything
+    tried = entry.evidence.sizes
+    if tried is None or len(tried) != len(space.sizes):
         return False
+    return all(low <= size <= high for size, (low, high) in zip(space.sizes, tried, strict=True))
 
 
 def _distance(space: BucketSpace) -> float:

@@ -89,5 +89,5 @@ def _suits(entry: Entry, other: Entry) -> bool:
     """Whether the rank that made `other` lists the pick of `entry`, and hasn't seen it fail."""
     if _pick_of(entry) == _pick_of(other):
         return True
-    failed = {(runner, tactic_text(tactic)) for runner, tactic, _ in other.candidates_in("failures")}
+    failed = {(failure.runner, tactic_text(failure.tactic)) for failure in other.evidence.failures}
     return set(other.candidates.values()) <= set(entry.candidates.values()) and _pick_of(entry) not in failed

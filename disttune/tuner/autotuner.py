@@ -216,7 +216,7 @@ class AutoTuner:
         """Print a line for each pick and each pin in memory."""
         for entry in sorted(self._state.table.in_use(), key=lambda entry: entry.key):
             call = " ".join(filter(None, (entry.key.op, str(entry.key.shapes), entry.key.inputs, entry.key.options)))
-            print(f"{call}: {describe_tactic(entry.tactic)} of {entry.runner}, {entry.evidence.get('time_us')} us")
+            print(f"{call}: {describe_tactic(entry.tactic)} of {entry.runner}, {entry.evidence.time_us} us")
         for pin in self._state.table.pins.own.active():
             print(f"{pin.op} {pin.bucket or 'in every bucket'}: pinned to {describe_tactic(pin.tactic)}")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from disttune.cache import Entry, Environment, Key, encode_tactic
+from disttune.cache import Entry, Environment, Evidence, Key, encode_tactic
 
 ROOT = Path(__file__).parents[2]
 RUNNER = "GemmRunner(block=4)"
@@ -52,7 +52,7 @@ def make_entry(size: int = 16, op: str = "linear", tactic: Any = 1, **changes: A
         tuned_at_us=1_790_000_000_000_000,
         tuning_id=f"{op}-{size}",
         parts=1,
-        evidence={"time_us": 12.5, "failures": [{"kind": "ValueError", "message": 'no "tile" in {[\\'}]},
+        evidence=Evidence({"time_us": 12.5, "failures": [{"kind": "ValueError", "message": 'no "tile" in {[\\'}]}),
     )._replace(**changes)
 
 

@@ -9,6 +9,7 @@ import pytest
 from disttune.cache import (
     Entry,
     Environment,
+    Evidence,
     Key,
     Pin,
     decode_tactic,
@@ -62,19 +63,23 @@ def test_every_field():
         tuned_at_us=1_790_000_000_123_456,
         tuning_id="c3a1f09e",
         parts=2,
-        evidence={
-            **timing,
-            "default_us": None,
-            "ranks": [0, 1],
-            "tried": 3,
-            "listed": 4,
-            "tuning_s": 1.5,
-            "timer": {"name": "cuda_event", "cold_l2": True},
-            "verified": False,
-            "unverified_because": "the fallback raised",
-            "finalists": [{"runner": fused, "tactic": 2, **timing, "rank_us": {"0": 40.5, "1": 41.25}}],
-            "failures": [{"runner": plain, "tactic": 0, "rank": 1, "kind": "RuntimeError", "message": "out of memory"}],
-        },
+        evidence=Evidence(
+            {
+                **timing,
+                "default_us": None,
+                "ranks": [0, 1],
+                "tried": 3,
+                "listed": 4,
+                "tuning_s": 1.5,
+                "timer": {"name": "cuda_event", "cold_l2": True},
+                "verified": False,
+                "unverified_because": "the fallback raised",
+                "finalists": [{"runner": fused, "tactic": 2, **timing, "rank_us": {"0": 40.5, "1": 41.25}}],
+                "failures": [
+                    {"runner": plain, "tactic": 0, "rank": 1, "kind": "RuntimeError", "message": "out of memory"}
+                ],
+            }
+        ),
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disttune.cache import CacheError, Environment, check_writable, limits, read_cache, save_entries, store
+from disttune.cache import CacheError, Environment, Evidence, check_writable, limits, read_cache, save_entries, store
 from tests.cache.samples import make_entry, names_in
 
 THREE = [make_entry(size) for size in (1, 2, 4)]
@@ -44,7 +44,7 @@ entries = st.builds(
     environment=st.builds(Environment, awkward_text, awkward_text),
     rank=st.none() | st.integers(0, 2),
     group_size=st.none() | st.integers(1, 2),
-    evidence=st.dictionaries(awkward_text, awkward_text | st.floats(-1e9, 1e9), max_size=2),
+    evidence=st.dictionaries(awkward_text, awkward_text | st.floats(-1e9, 1e9), max_size=2).map(Evidence),
 )
 
 
@@ -96,7 +96,9 @@ def test_the_longest_file_name(tmp_path):
 
 
 def test_evidence_is_written_as_strict_json(path):
-    save_entries(path, [make_entry(evidence={"margin_us": math.inf, "samples": np.int64(3), "all": [np.nan, 1.5]})])
+    save_entries(
+        path, [make_entry(evidence=Evidence({"margin_us": math.inf, "samples": np.int64(3), "all": [np.nan, 1.5]}))]
+    )
     stored = json.loads(path.read_text())["entries"][0]["evidence"]
     assert stored == {"margin_us": None, "samples": 3, "all": [None, 1.5]}
 
@@ -137,7 +139,7 @@ def test_a_cut_anywhere_keeps_the_entries_before_it(path, warnings, layout):
 
 
 def test_a_large_entry_is_salvaged(path):
-    large = make_entry(1, evidence={"failures": [{"message": "\U0001f600" * 9, "rank": None}] * 2000})
+    large = make_entry(1, evidence=Evidence({"failures": [{"message": "\U0001f600" * 9, "rank": None}] * 2000}))
     save_entries(path, [large, THREE[1]])
     path.write_bytes(path.read_bytes()[:-50])
     assert read_cache(path) == [large]
@@ -232,7 +234,7 @@ def test_deep_nesting_is_refused(path, text):
 
 
 def test_brackets_in_a_message_are_not_nesting(path):
-    entry = make_entry(evidence={"path": "C:\\", "message": '"' + "[{" * 500})
+    entry = make_entry(evidence=Evidence({"path": "C:\\", "message": '"' + "[{" * 500}))
     save_entries(path, [entry])
     assert read_cache(path) == [entry]
 

@@ -13,7 +13,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disttune.cache import decode_tactic, describe_tactic, encode_tactic, read_cache, save_entries, tactic_text
+from disttune.cache import (
+    Evidence,
+    decode_tactic,
+    describe_tactic,
+    encode_tactic,
+    read_cache,
+    save_entries,
+    tactic_text,
+)
 from disttune.cache.limits import MAX_TACTIC_NESTING
 from disttune.cache.tactics import is_encoded_tactic
 from tests.cache.samples import Config, Feature, Layout, Tile, make_entry
@@ -80,8 +88,8 @@ def test_whatever_passes_validation_is_safe_to_use(tactic, junk, rng):
             break
         node = node[place]
     node[place] = junk
-    assert describe_tactic(encoded).startswith("[")
     if is_encoded_tactic(encoded):
+        assert describe_tactic(encoded).startswith("[")
         assert tactic_text(encoded).startswith("[")
         try:
             assert type(decode_tactic(encoded)) is list
@@ -128,7 +136,9 @@ def test_the_deepest_tactic_fits_in_a_file_and_a_deeper_one_is_refused(path):
     tactic = 0.5
     for _ in range(MAX_TACTIC_NESTING):
         tactic = {1: tactic}
-    save_entries(path, [make_entry(tactic=tactic, evidence={"finalists": [{"tactic": encode_tactic(tactic)}]})])
+    save_entries(
+        path, [make_entry(tactic=tactic, evidence=Evidence({"finalists": [{"tactic": encode_tactic(tactic)}]}))]
+    )
     assert decode_tactic(read_cache(path)[0].tactic) == tactic
     with pytest.raises(TypeError, match="deeper"):
         encode_tactic([tactic])

@@ -129,7 +129,7 @@ class _Rank:
         entry = next(entry for entry in op.entries(tuner) if entry.key.shapes[0][0] == 4)
         has_run = op.launches[tactic] > 0 and tactic not in self._broken
         launches = op.launches if strategy == "collective" else None
-        pick = Pick(tactic, entry.tuning_id, entry.evidence["ranks"], has_run, launches)
+        pick = Pick(tactic, entry.tuning_id, entry.evidence.ranks, has_run, launches)
         self._schedule.picks[self._node.rank, name] = pick
         self._broken.clear()
 

@@ -93,7 +93,7 @@ def test_ranks_tune_together_again_after_work_on_rank_0_only(after_s):
                 while not finished:
                     node.work(0.002)
                 node.work(after_s)
-            return shared.pick(tuner=tuner), shared.entries(tuner)[0].evidence["ranks"]
+            return shared.pick(tuner=tuner), shared.entries(tuner)[0].evidence.ranks
 
     assert World(2, lambda sender, receiver: 0.015).run(program) == [(2, [0, 1])] * 2
 

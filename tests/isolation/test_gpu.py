@@ -120,8 +120,8 @@ def test_the_tuner_survives_them_too_and_leaves_the_tensor_and_the_memory_as_the
     with autotune():
         _, tactic = tuner.choose_one("add_one", [runner], TuningConfig(timeout_s=2, use_cuda_graph=True), [x])
     (entry,) = tuner.profiling_cache.get_specific_custom_op("add_one").values()
-    assert tactic == "fast" and entry.evidence["verified"] and entry.evidence["timer"]["name"] == "cuda_graph"
-    assert {failure["tactic"]: failure["kind"] for failure in entry.evidence["failures"]} == {
+    assert tactic == "fast" and entry.evidence.verified and entry.evidence.timer.name == "cuda_graph"
+    assert {failure.tactic: failure.kind for failure in entry.evidence.failures} == {
         "spins": "LaunchTimeoutError",
         "asserts": "WorkerCrashError",
         "wrong": "VerificationError",

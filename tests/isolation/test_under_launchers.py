@@ -25,14 +25,14 @@ def test_a_hang_a_segfault_an_exception_and_a_wrong_answer_are_four_named_failur
     assert "rank 0 picked 5" in done.stdout and "rank 1 picked 5" in done.stdout
     assert "1 rejected, 3 failed" in done.stdout
     (entry,) = read_cache(tmp_path / "disttune-cache.json")
-    failures = {failure["tactic"]: failure for failure in entry.evidence["failures"]}
-    assert {tactic: failure["kind"] for tactic, failure in failures.items()} == {
+    failures = {failure.tactic: failure for failure in entry.evidence.failures}
+    assert {tactic: failure.kind for tactic, failure in failures.items()} == {
         "hangs": "LaunchTimeoutError",
         "segfaults": "WorkerCrashError",
         "raises": "KeyError",
         "wrong": "VerificationError",
     }
-    assert "SIGSEGV" in failures["segfaults"]["message"]
+    assert "SIGSEGV" in failures["segfaults"].message
 
 
 def test_exhaustive_search_deals_the_space_and_gives_every_rank_the_same_result(tmp_path):

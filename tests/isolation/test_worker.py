@@ -32,7 +32,7 @@ def isolated_search(space, kernel, args_fn, timeout_s=30):
 
 def failures_of(tuner, op):
     (entry,) = tuner.profiling_cache.get_specific_custom_op(op).values()
-    return {failure["tactic"]: f"{failure['kind']}: {failure['message']}" for failure in entry.evidence["failures"]}
+    return {failure.tactic: f"{failure.kind}: {failure.message}" for failure in entry.evidence.failures}
 
 
 def test_launches_run_in_one_reused_worker_that_shares_the_tensors():
@@ -112,7 +112,7 @@ def test_a_fallback_that_crashes_does_not_condemn_the_candidates(tuner):
         _, tactic = tuner.choose_one("double", [NoFallback([1, 15])], TuningConfig(timeout_s=30), [torch.ones(2)])
     (entry,) = tuner.profiling_cache.get_specific_custom_op("double").values()
     assert tactic == 1
-    assert entry.evidence["verified"]  # against the other candidate
+    assert entry.evidence.verified  # against the other candidate
 
 
 @pytest.mark.parametrize("obstacle", ["lock", "collective"])

@@ -193,7 +193,7 @@ def test_the_reported_gain_does_not_rest_on_one_freak_sample_of_the_default():
     times_us = iter([FAST, 50 * FAST])  # its first launch, and its first sample
     costs = {-1: lambda _: next(times_us, 2 * FAST), "fast": FAST} | dict.fromkeys(range(20), SLOW)
     assert tune(Scripted(costs)) == "fast"
-    assert entries()[0].evidence["default_us"] == 2 * FAST
+    assert entries()[0].evidence.default_us == 2 * FAST
 
 
 def test_a_runner_without_a_fallback_is_prepared_with_a_tactic_that_it_lists():
@@ -224,6 +224,6 @@ def test_a_check_that_runs_out_of_memory_keeps_the_default_until_the_next_run(mo
     monkeypatch.setattr("disttune.verify.launching.copy_of", no_room)
     x = rows(4)
     assert tune(Scripted(body=lambda inputs, tactic: inputs[0].add_(1)), [x]) == -1 and torch.equal(x, rows(4))
-    assert "enough memory" in entries()[0].evidence["unverified_because"]
+    assert "enough memory" in entries()[0].evidence.unverified_because
     monkeypatch.setattr("disttune.verify.launching.copy_of", torch.clone)
     assert tune(Scripted(body=lambda inputs, tactic: inputs[0].add_(1)), [x]) == "fast"

@@ -203,4 +203,4 @@ def test_a_tile_that_loses_at_its_buckets_low_end_is_set_aside(tuner, monkeypatc
     entries = {entry.key.shapes[0][0]: entry for entry in tuner._state.table.in_use()}
     tile = encode_tactic(SMALL)
     assert {rows: entry.tactic for rows, entry in entries.items()} == {1: tile, 2: tile, 4: tile, 8: -1, 16: tile}
-    assert [item["tactic"] for item in entries[8].evidence["set_aside"]] == [tile]
+    assert [item.tactic for item in entries[8].evidence.set_aside] == [tile]

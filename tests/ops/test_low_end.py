@@ -52,7 +52,7 @@ def tune(tuner, monkeypatch):
 def test_a_leader_that_loses_there_gives_way_to_the_next_and_is_no_failure(tuner, tune):
     entries = tune({"native": padded, "onednn": steady})
     assert [entries[rows].tactic for rows in (1, 2, 4, 8)] == ["native", "native", "onednn", "onednn"]
-    assert (entries[8].complete, entries[8].evidence["failures"]) == (True, [])
+    assert (entries[8].complete, entries[8].evidence.failures) == (True, [])
     assert tuner.stats["disttune::linear"].failures == 0
 
 
@@ -72,8 +72,8 @@ def test_a_named_bucket_is_checked_above_its_half_and_the_bucket_before(tune, bu
 
 def test_the_file_and_the_commands_say_what_was_set_aside(tune, tmp_path, capsys):
     path, page = tmp_path / "cache.json", tmp_path / "report.html"
-    (item,) = tune({"native": padded}, cache_path=path)[8].evidence["set_aside"]
-    assert (item["tactic"], item["time_us"]) == ("native", padded(8))
+    (item,) = tune({"native": padded}, cache_path=path)[8].evidence.set_aside
+    assert (item.tactic, item.time_us) == ("native", padded(8))
     assert main(["show", str(path)]) == main(["report", str(path), "-o", str(page)]) == 0
     assert capsys.readouterr().out.count("1 set aside") == 2
     assert "led here, but lost to the default on fewer rows" in page.read_text(encoding="utf-8")
@@ -87,7 +87,7 @@ def test_a_slow_first_launch_there_costs_no_pick(tune):
 def test_a_leader_that_raises_there_is_a_failure(tune):
     entry = tune({"native": lambda rows: steady(rows) // (rows != 5)})[8]
     assert entry.tactic == -1
-    assert [(item["tactic"], item["kind"]) for item in entry.evidence["failures"]] == [("native", "ZeroDivisionError")]
+    assert [(item.tactic, item.kind) for item in entry.evidence.failures] == [("native", "ZeroDivisionError")]
 
 
 def test_without_memory_to_cut_the_inputs_the_lead_is_trusted(tune, monkeypatch):
@@ -96,7 +96,7 @@ def test_without_memory_to_cut_the_inputs_the_lead_is_trusted(tune, monkeypatch)
 
     monkeypatch.setattr(LinearRunner, "at_size", at_size)
     entry = tune({"native": steady})[8]
-    assert (entry.tactic, entry.evidence["failures"]) == ("native", [])
+    assert (entry.tactic, entry.evidence.failures) == ("native", [])
 
 
 def test_a_check_that_the_budget_ends_is_left_for_the_next_run(tune, monkeypatch):

@@ -73,7 +73,7 @@ def isolable(*deadly, on_rank=0, columns=2):
         tuner.choose_one("op", [runner], disttune.TuningConfig(), [torch.ones(columns)])
         entries = tuner.profiling_cache.get_specific_custom_op("op").values()
         (entry,) = (entry for entry in entries if entry.key.shapes == ((columns,),))
-        return sorted((failure["tactic"], failure["kind"]) for failure in entry.evidence["failures"])
+        return sorted((failure.tactic, failure.kind) for failure in entry.evidence.failures)
 
     return body
 

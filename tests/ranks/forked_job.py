@@ -46,7 +46,7 @@ def resumed(rank, folder):
         comm.allgather(rank),
         picks,
         [op.stats.tuned for op in ops],
-        [op.entries()[0].evidence["ranks"] for op in ops],
+        [op.entries()[0].evidence.ranks for op in ops],
     )
 
 

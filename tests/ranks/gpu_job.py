@@ -44,8 +44,8 @@ def tune(name, folder, device, *, collective=False):
     (entry,) = tuner.profiling_cache.get_specific_custom_op(name).values()
     return {
         "tactic": tactic,
-        "ranks": entry.evidence["ranks"],
-        "verified": entry.evidence["verified"],
+        "ranks": entry.evidence.ranks,
+        "verified": entry.evidence.verified,
         "device": entry.environment.device,
         "launches": {str(tactic): count for tactic, count in runner.launches_cache.items()},
     }

@@ -177,7 +177,7 @@ def test_groups_across_the_tuners_own_tune_apart_and_restart_from_the_file(ranks
     assert sorted((entry.key.shapes, str(entry.tactic)) for entry in entries) == [
         (((size,),), tactic) for size in (1024, 2048) for tactic in ("-1", GATHER)
     ]
-    assert all("gloo" in entry.key.runners[0] and entry.evidence["verified"] for entry in entries)
+    assert all("gloo" in entry.key.runners[0] and entry.evidence.verified for entry in entries)
 
 
 @once
@@ -210,7 +210,7 @@ def test_tuning_buckets_count_rows_and_leave_element_counts_alone(ranks):
             all_reduce(torch.ones(10, 10), group)
         entries = {op: tuner.profiling_cache.get_specific_custom_op(op).values() for op in (LAYER, LINEAR, REDUCE)}
         sizes = [sorted(entry.key.shapes[0][0] for entry in found) for found in entries.values()]
-        return sizes, [counts(op)[1] for op in entries], [entry.evidence["ranks"] for entry in entries[LINEAR]]
+        return sizes, [counts(op)[1] for op in entries], [entry.evidence.ranks for entry in entries[LINEAR]]
 
     assert ranks.run(body, 2) == [([[3, 6], [3, 6], [1024]], [0, 0, 0], [[0, 1]] * 2)] * 2
 

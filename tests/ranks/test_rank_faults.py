@@ -69,7 +69,7 @@ def test_pipeline_stages_tune_their_ops_without_waiting_for_each_other(ranks, tm
             pick = op.pick()
             if stage == 0:
                 job.barrier()
-        return pick, op.entries()[0].evidence["ranks"]
+        return pick, op.entries()[0].evidence.ranks
 
     assert ranks.run(body) == [(1, [0, 1])] * 2 + [(2, [2, 3])] * 2
     assert sorted((entry.key.op, entry.tactic) for entry in read_cache(path)) == [("stage0", 1), ("stage1", 2)]
@@ -193,7 +193,7 @@ def test_the_fastest_tactic_fails_on_one_rank_only_and_wins_nowhere(ranks, strat
         op = Op(favouring(4, 12) | {8: 5}, hook=hook if job.rank == 3 else None)
         with autotune(strategy=strategy):
             pick = op.pick()
-        return pick, [(failure["tactic"], failure["rank"]) for failure in op.entries()[0].evidence["failures"]]
+        return pick, [(failure.tactic, failure.rank) for failure in op.entries()[0].evidence.failures]
 
     assert ranks.run(body) == [(8, [(4, 3)])] * 4
 

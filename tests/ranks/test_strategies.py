@@ -152,10 +152,10 @@ def test_with_no_common_candidate_each_is_timed_by_the_ranks_that_list_it(ranks)
         op = Op(favouring(2), listed=[job.rank])
         with autotune(strategy="merge"):
             pick = op.pick()
-        timed_by = {finalist["tactic"]: list(finalist["rank_us"]) for finalist in op.entries()[0].evidence["finalists"]}
+        timed_by = {finalist.tactic: list(finalist.rank_us) for finalist in op.entries()[0].evidence.finalists}
         return pick, set(op.launches) - {-1}, timed_by
 
-    assert ranks.run(body) == [(2, {rank, 2}, {n: [str(n)] for n in range(4)}) for rank in range(4)]
+    assert ranks.run(body) == [(2, {rank, 2}, {n: [n] for n in range(4)}) for rank in range(4)]
 
 
 @pytest.mark.parametrize("strategy", SHARED)
@@ -185,14 +185,14 @@ def test_the_sample_wise_maximum_prefers_the_steady_tactic(ranks, strategy):
         op = Op({"A": a_ms, "B": 10})
         with autotune(strategy=strategy):
             pick = op.pick()
-        return pick, times_ms, {f["tactic"]: f for f in op.entries()[0].evidence["finalists"]}
+        return pick, times_ms, {f.tactic: f for f in op.entries()[0].evidence.finalists}
 
     (pick, first_ms, finalists), (other_pick, second_ms, _) = ranks.run(body, 2)
     assert (30, 30) not in zip(first_ms, second_ms, strict=True)
     assert statistics.median(first_ms) == statistics.median(second_ms) == 1
-    assert finalists["A"]["rank_us"] == {"0": 1000, "1": 1000}
-    assert finalists["B"]["rank_us"] == {"0": 10000, "1": 10000}
-    assert finalists["A"]["time_us"] == pytest.approx(30000)
+    assert finalists["A"].rank_us == {0: 1000, 1: 1000}
+    assert finalists["B"].rank_us == {0: 10000, 1: 10000}
+    assert finalists["A"].time_us == pytest.approx(30000)
     assert pick == other_pick == "B"
 
 
@@ -202,7 +202,7 @@ def test_parallel_runs_only_finalists_and_the_reference_on_more_than_one_rank(ra
         op = Op(favouring(17, 40), dynamic_tensor_specs=ROWS)
         with autotune(strategy="parallel"):
             pick = op.pick()
-        return pick, set(op.launches), {f["tactic"] for entry in op.entries() for f in entry.evidence["finalists"]}
+        return pick, set(op.launches), {f.tactic for entry in op.entries() for f in entry.evidence.finalists}
 
     picks, launched, finalists = zip(*ranks.run(body), strict=True)
     ranks_of = Counter(tactic for tactics in launched for tactic in tactics)

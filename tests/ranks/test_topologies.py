@@ -18,7 +18,7 @@ def test_an_op_is_tuned_within_its_tensor_parallel_group(ranks, strategy):
         job.start(tp_size=2, pp_size=2)
         op = Op(favouring(job.rank // 2, 8))
         with autotune(strategy=strategy):
-            return op.pick(), op.entries()[0].evidence["ranks"]
+            return op.pick(), op.entries()[0].evidence.ranks
 
     assert ranks.run(body) == [(0, [0, 1])] * 2 + [(1, [2, 3])] * 2
 

@@ -20,7 +20,7 @@ class Own(Scripted, OwnRunner):
 def test_the_fallback_competes_only_when_listed():
     runner = Scripted({"only": 10 * SLOW})
     assert tune(runner) == "only"
-    assert evidence()["default_us"] is None
+    assert evidence().default_us is None
 
 
 @pytest.mark.parametrize(("rival_us", "winner"), [(1000, -1), (995, -1), (800, "rival")])
@@ -63,7 +63,7 @@ def test_a_tie_is_no_lead_because_the_default_starts_in_a_slow_mode(slow_launche
 @pytest.mark.parametrize(("rival_us", "is_confirmed"), [(93, True), (85, False)])
 def test_only_a_modest_lead_is_confirmed_by_more_samples(rival_us, is_confirmed):
     assert tune(Own({"rival": rival_us, -1: 100})) == "rival"
-    assert (evidence()["samples"] > 168) == is_confirmed
+    assert (evidence().samples > 168) == is_confirmed
 
 
 @pytest.mark.parametrize("seed", range(12))

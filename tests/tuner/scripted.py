@@ -97,7 +97,7 @@ def evidence(op="op"):
 
 
 def failures(op="op"):
-    return {failure["tactic"]: failure["kind"] for failure in evidence(op)["failures"]}
+    return {failure.tactic: failure.kind for failure in evidence(op).failures}
 
 
 def stored(path):

@@ -383,7 +383,7 @@ def test_an_op_inside_a_tactic_is_tuned_first_and_its_tuning_is_not_charged_to_t
 
     assert tune(Scripted({"nested": FAST, "flat": 3 * FAST}, body), config=by_rows((2,))) == "nested"
     assert [entry.tactic for entry in entries("inner")] == ["fast", "fast"]
-    assert [entry.evidence["time_us"] for entry in entries()] == [2 * FAST, 2 * FAST]
+    assert [entry.evidence.time_us for entry in entries()] == [2 * FAST, 2 * FAST]
 
 
 @pytest.mark.parametrize(

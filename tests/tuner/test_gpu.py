@@ -52,8 +52,8 @@ def on_gpu(count, width=4):
 def test_an_in_place_op_is_tuned_and_the_entry_says_how(graph, cold):
     x, config = on_gpu(4), TuningConfig(use_cuda_graph=graph, use_cold_l2_cache=cold)
     assert tune(delayed(lambda inputs, tactic: inputs[0].add_(1)), [x], config) == "fast"
-    assert torch.equal(x, on_gpu(4)) and evidence()["verified"]
-    assert evidence()["timer"].items() >= {"name": "cuda_graph" if graph else "cuda_event", "cold_l2": cold}.items()
+    assert torch.equal(x, on_gpu(4)) and evidence().verified
+    assert (evidence().timer.name, evidence().timer.cold_l2) == ("cuda_graph" if graph else "cuda_event", cold)
     assert torch.cuda.get_device_name() in entries()[0].environment.device
     assert pick(delayed(), [x.cpu()], config) == -1
 
@@ -88,7 +88,7 @@ def test_with_one_uncapturable_candidate_all_are_compared_without_graphs():
 
     runner = delayed(body, middling=3000, syncs=20, later=4000)
     assert tune(runner, [on_gpu(4)], TuningConfig(use_cuda_graph=True)) == "syncs"
-    assert evidence()["timer"]["name"] == "cuda_event" and not failures()
+    assert evidence().timer.name == "cuda_event" and not failures()
     assert torch.rand(4, device="cuda").shape == (4,) and not torch.cuda.is_current_stream_capturing()
 
 
@@ -156,15 +156,15 @@ def test_an_op_in_a_backward_pass_is_tuned_on_autograds_thread():
 @pytest.mark.parametrize(("name", "dtype"), rivals.HONEST_CASES, ids=str)
 def test_honest_rounding_is_accepted(name, dtype):
     make, reference, rival = rivals.HONEST[name]
-    assert duel(reference, rival, [x.to(dtype).cuda() for x in make()]) == "fast", evidence()["failures"]
-    assert evidence()["verified"]
+    assert duel(reference, rival, [x.to(dtype).cuda() for x in make()]) == "fast", evidence().failures
+    assert evidence().verified
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_cublas_and_split_k_agree_at_full_size(dtype):
     inputs = [x.to(dtype).cuda() for x in rivals.operands(16, 8192, 4096)]
-    assert duel(torch.matmul, rivals.split_k, inputs) == "fast", evidence()["failures"]
-    assert evidence()["verified"]
+    assert duel(torch.matmul, rivals.split_k, inputs) == "fast", evidence().failures
+    assert evidence().verified
 
 
 def test_an_fp8_product_with_fast_accumulation_is_accepted():
@@ -176,8 +176,8 @@ def test_an_fp8_product_with_fast_accumulation_is_accepted():
     def scaled(fast):
         return lambda x, w: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
-    assert duel(scaled(False), scaled(True), [x, w]) == "fast", evidence()["failures"]
-    assert evidence()["verified"]
+    assert duel(scaled(False), scaled(True), [x, w]) == "fast", evidence().failures
+    assert evidence().verified
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)

@@ -15,5 +15,5 @@ def is_rejected(*arguments, **fields):
 
 
 def is_accepted(*arguments, **fields):
-    assert duel(*arguments, **fields) == "rival", evidence()["failures"]
-    return evidence()["verified"]
+    assert duel(*arguments, **fields) == "rival", evidence().failures
+    return evidence().verified

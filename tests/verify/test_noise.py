@@ -97,5 +97,5 @@ def test_so_is_one_that_draws_from_an_argument():
         return x + torch.rand(x.shape, generator=generator)
 
     generator = torch.Generator().manual_seed(1)
-    assert is_accepted(noisy, noisy, [torch.randn(8), generator]) and not evidence()["failures"]
+    assert is_accepted(noisy, noisy, [torch.randn(8), generator]) and not evidence().failures
     assert torch.equal(generator.get_state(), torch.Generator().manual_seed(1).get_state())

@@ -190,7 +190,7 @@ def test_a_missing_write_is_caught_where_recycled_memory_held_the_right_values(a
         return run
 
     assert is_rejected(op(64), op(63), [rows(64)])
-    assert "by up to inf" in evidence()["failures"][0]["message"]
+    assert "by up to inf" in evidence().failures[0].message
 
 
 @pytest.mark.parametrize("written_rows", [3, 4])
@@ -249,7 +249,7 @@ def test_the_race_resumes_among_those_that_a_rejected_leader_had_beaten(caplog):
     costs = {"wrong": 200, "also wrong": 400} | {tactic: 5000 + 300 * abs(tactic - 12) for tactic in range(20)}
     assert tune(Scripted(costs, lambda inputs, tactic: inputs[0] + isinstance(tactic, str))) == 12
     assert failures() == {"wrong": "VerificationError", "also wrong": "VerificationError"}
-    assert evidence()["samples"] > 1 and stats().failures == 2
+    assert evidence().samples > 1 and stats().failures == 2
     assert ["'wrong'" in warning for warning in warnings_in(caplog)] == [True]
 
 
@@ -284,7 +284,7 @@ def test_a_verify_function_decides(matches, check):
 
 def test_with_verify_off_a_wrong_tactic_wins_and_the_entry_says_so(caplog):
     assert duel(lambda x: x + 1, lambda x: x + 2, verify=False) == "rival"
-    assert not evidence()["verified"] and not warnings_in(caplog)
+    assert not evidence().verified and not warnings_in(caplog)
 
 
 @pytest.mark.parametrize(
@@ -297,5 +297,5 @@ def test_with_verify_off_a_wrong_tactic_wins_and_the_entry_says_so(caplog):
 )
 def test_a_check_that_cannot_be_made_keeps_the_default_and_is_said_once(reference, reason, caplog):
     assert duel(reference, lambda x: x + 1) == -1
-    assert not evidence()["verified"] and reason in evidence()["unverified_because"]
+    assert not evidence().verified and reason in evidence().unverified_because
     assert stats().unverified == 1 and sum("unverified" in warning for warning in warnings_in(caplog)) == 1

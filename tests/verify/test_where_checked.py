@@ -30,7 +30,7 @@ def right_for(is_right):
 )
 def test_a_fault_at_another_size_of_the_bucket_is_caught(is_right, size, named):
     assert tune(right_for(is_right), [torch.randn(size, 8)], by_rows(())) == -1
-    assert entries()[0].evidence["failures"][0]["message"].startswith(f"at size {named}, ")
+    assert entries()[0].evidence.failures[0].message.startswith(f"at size {named}, ")
 
 
 def test_a_wide_bucket_is_also_checked_at_its_smallest_size():

@@ -43,10 +43,10 @@ def _change(pair: Pair, noise: float) -> str | None:
         return "added" if before is None else "removed"
     if not _has_same_pick(before, after):
         return "pick"
-    old_us, new_us = rows.figure(before, "time_us"), rows.figure(after, "time_us")
+    old_us, new_us = before.evidence.time_us, after.evidence.time_us
     if old_us and new_us:
         # A margin is the spread within one run. Two runs differ by more, which is what `noise` is for.
-        margin_us = sum(rows.figure(entry, "margin_us") or 0 for entry in (before, after))
+        margin_us = sum(entry.evidence.margin_us or 0 for entry in (before, after))
         if abs(new_us - old_us) > max(margin_us, noise * min(old_us, new_us)):
             return "slower" if new_us > old_us else "faster"
     return "added" if is_extra else None
@@ -60,8 +60,8 @@ def _has_same_pick(before: Entry, after: Entry) -> bool:
     if before.runner != after.runner and not (is_renamed and before.runner not in after.key.runners):
         return False
     tactics = [before.tactic, after.tactic]
-    if before.named_default and after.named_default:
-        tactics = [entry.named_default[0] if entry.tactic == -1 else entry.tactic for entry in (before, after)]
+    if before.evidence.named_default and after.evidence.named_default:
+        tactics = [e.evidence.named_default[0] if e.tactic == -1 else e.tactic for e in (before, after)]
     return len({without_modules(tactic_text(tactic)) for tactic in tactics}) == 1
 
 
@@ -103,7 +103,7 @@ def _lines(changes: list[tuple[str | None, Pair]], pin_rows: list[tuple[str, ...
 def _cells(change: str, pair: Pair) -> tuple[str, ...]:
     sides = _sides(pair)
     first, last = sides[0], sides[-1]
-    times = [rows.figure(entry, "time_us") for entry in sides]
+    times = [entry.evidence.time_us for entry in sides]
     time = " -> ".join(map(rows.duration_text, times))
     if len(times) == 2 and times[0] and times[1]:
         time += f" ({times[1] / times[0] - 1:+.0%})"

@@ -46,20 +46,20 @@ class KnownTactics:
         for identity in entry.key.runners:
             name = name_among(identity, entry.key.runners)
             self._runners |= {identity: name, name: name}
-        named = set()
+        evidence, named = entry.evidence, set()
         found = [(name_among(entry.runner, entry.key.runners), entry.tactic)]
-        parts = "finalists", "failures", "set_aside", "others"
-        found += [item[:2] for part in parts for item in entry.candidates_in(part)]
+        trials = *evidence.finalists, *evidence.failures, *evidence.set_aside, *evidence.others
+        found += [(trial.runner, trial.tactic) for trial in trials]
         for runner, tactic in found:
             # A function's default is pinned by its name, which holds even if the list is put in another order.
-            own = entry.named_default[0] if tactic == -1 and entry.named_default not in ((), (-1,)) else tactic
+            own = evidence.named_default[0] if tactic == -1 and evidence.named_default not in ((), (-1,)) else tactic
             named.add(key := (runner, _text(own)))
             if key not in self._known:
                 self._known[key] = _Known(runner, own, rows.tactic_label(entry, tactic).removesuffix(rows.DEFAULT))
-        for runner, tactic, failure in entry.candidates_in("failures"):
-            cause = f"{failure.get('kind')}: {failure.get('message')}"
-            self._failures.setdefault((runner, _text(tactic)), f"in {rows.bucket_text(entry)} ({cause})")
-        self._is_whole &= entry.evidence.get("listed") == len(named)
+        for failure in evidence.failures:
+            where = f"in {rows.bucket_text(entry)} ({failure.kind}: {failure.message})"
+            self._failures.setdefault((failure.runner, _text(failure.tactic)), where)
+        self._is_whole &= evidence.listed == len(named)
 
     def choice_for(self, text: str) -> Choice:
         text = text.strip().removesuffix(rows.PINNED).removesuffix(rows.DEFAULT)

@@ -57,7 +57,7 @@ def _cells(entry: Entry, bucket: str, stored: Stored, has_lookalike: bool) -> tu
         notes.append(f"measured: {rows.pick_text(entry)}")
     if has_lookalike:
         notes.append(f"for {' and '.join(entry.key.runners)}")
-    time = rows.duration_text(rows.figure(served, "time_us"))
+    time = rows.duration_text(served.evidence.time_us)
     return entry.key.op, bucket, rows.pick_text(served), time, rows.gain_text(served), ", ".join(notes)
 
 
@@ -71,8 +71,8 @@ def _json(entries: list[Entry], pins: list[Pin], stored: Stored) -> Iterator[str
             "bucket": buckets.of(entry),
             "pick": rows.pick_text(served._replace(pin=None)),
             "pinned": served.pin is not None,
-            "time_us": rows.figure(served, "time_us"),
-            "gain": rows.gain(served),
+            "time_us": served.evidence.time_us,
+            "gain": served.evidence.gain,
         }
         return [dump(shown)[1:-1], *entry_lines(entry)]
 

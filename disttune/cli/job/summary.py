@@ -9,7 +9,7 @@ from rich.text import Text
 
 from disttune.cache import Entry
 from disttune.cache.text import counted, one_line
-from disttune.cli.rows import bucket_text, duration_text, figure, gain_text, notes, pick_text, row_order
+from disttune.cli.rows import bucket_text, duration_text, gain_text, notes, pick_text, row_order
 from disttune.session.summary import RunSummary
 
 _COLUMNS = ("op", "bucket", "pick", "time", "gain", "notes")
@@ -48,7 +48,7 @@ def _table(entries: list[Entry], summary: RunSummary) -> Table:
 
 
 def _cells(entry: Entry, summary: RunSummary) -> tuple[str, ...]:
-    time = duration_text(figure(entry, "time_us"))
+    time = duration_text(entry.evidence.time_us)
     remarks = notes(entry, cached=entry.storage_key not in summary.tuned and not entry.pin)
     return entry.key.op, bucket_text(entry), pick_text(entry), time, gain_text(entry), ", ".join(remarks)
 

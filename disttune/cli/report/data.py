@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from disttune.cache import StorageKey
+from disttune.cache import StorageKey, Trial
 from disttune.cache.text import bucket_name, counted
 from disttune.cli.report.comparisons import Comparison, spread_of
 from disttune.cli.report.families import Family, families_of
-from disttune.cli.report.results import Failure, Finalist, Result, searches, whole_number
+from disttune.cli.report.results import Finalist, Result, name_of, searches
 from disttune.cli.report.stragglers import Field
 from disttune.cli.report.text import elapsed, visible
 from disttune.cli.report.totals import totals_of
@@ -112,7 +112,7 @@ class _Packer:
             result.gain and round(result.gain, 2),
             self._share(", ".join(_notes(result))),
             self._share(" · ".join(_method(result, comparison))),
-            _short(result.tuning_s, digits=3),
+            _short(result.entry.evidence.tuning_s, digits=3),
             ranks,
             [self._finalist(finalist, can_be_slow) for finalist in result.finalists],
         ]
@@ -127,22 +127,23 @@ class _Packer:
 
     def _failures(self, results: Sequence[Result]) -> list[Any]:
         """Grouped by the error, whatever numbers are in its message. Wrong results come first."""
-        groups: dict[tuple[str, str], list[tuple[Failure, str]]] = defaultdict(list)
+        groups: dict[tuple[str, str], list[tuple[Trial, Result]]] = defaultdict(list)
         for result in searches(results):
-            for failure in result.failures:
-                groups[failure.kind, _NUMBER.sub("0", failure.message)].append((failure, self._place(result)))
+            for failure in result.entry.evidence.failures:
+                groups[failure.kind, _NUMBER.sub("0", failure.message)].append((failure, result))
         return [
             [
-                self._share(group[0][0].kind),
+                self._share(group[0][0].kind or "unknown"),
                 int(group[0][0].is_rejection),
-                [[self._share(f.candidate), self._share(place), f.rank, self._share(f.message)] for f, place in group],
+                [self._failure(failure, result) for failure, result in group],
             ]
             for group in sorted(groups.values(), key=lambda group: (not group[0][0].is_rejection, -len(group)))
         ]
 
-    def _place(self, result: Result) -> str:
+    def _failure(self, failure: Trial, result: Result) -> list[Any]:
         device = result.entry.environment.device if self._name_devices else ""
-        return " · ".join(filter(None, (bucket_text(result.entry), device)))
+        name, place = name_of(result.entry, failure), " · ".join(filter(None, (bucket_text(result.entry), device)))
+        return [self._share(name), self._share(place), failure.rank, self._share(failure.message)]
 
 
 def _by_merit(results: Sequence[Result]) -> list[str]:
@@ -159,26 +160,25 @@ def _notes(result: Result) -> Iterable[str]:
         yield "unfinished"
     if result.is_unverified:
         yield "unverified"
-    if result.unreadable:
-        yield f"{counted(result.unreadable, 'unreadable item')} of evidence"
+    if unreadable := result.entry.evidence.unreadable:
+        yield f"{counted(unreadable, 'unreadable item')} of evidence"
 
 
 def _method(result: Result, comparison: Comparison | None) -> Iterable[str]:
     entry, evidence = result.entry, result.entry.evidence
     yield f"strategy {entry.strategy}"
-    tried, listed = whole_number(evidence.get("tried")), whole_number(evidence.get("listed"))
-    if tried is not None and listed is not None:
-        yield f"{tried:,} of {counted(listed, 'candidate')} tried"
-    if isinstance(timer := evidence.get("timer"), dict) and timer.get("name"):
-        yield f"{timer['name']} timer{', cold L2' if timer.get('cold_l2') else ''}"
-    if evidence.get("verified") is True:
+    if evidence.tried is not None and evidence.listed is not None:
+        yield f"{evidence.tried:,} of {counted(evidence.listed, 'candidate')} tried"
+    if evidence.timer.name:
+        yield f"{evidence.timer.name} timer{', cold L2' if evidence.timer.cold_l2 else ''}"
+    if evidence.verified:
         yield "verified"
-    elif because := evidence.get("unverified_because"):
-        yield f"unverified: {because}"
+    elif evidence.unverified_because:
+        yield f"unverified: {evidence.unverified_because}"
     if result.pick.is_default and not entry.pin and len(result.finalists) > 1:
         yield "the default keeps its place unless another is clearly faster"
-    for _, tactic, _ in entry.candidates_in("set_aside"):
-        yield f"{tactic_label(entry, tactic)} led here, but lost to the default on fewer rows"
+    for trial in evidence.set_aside:
+        yield f"{tactic_label(entry, trial.tactic)} led here, but lost to the default on fewer rows"
     if entry.parts > 1:
         yield f"one search made {entry.parts:,} entries, and each shows the slowest rank's times"
     if comparison is not None and comparison.caveat:

@@ -28,11 +28,11 @@ class Totals(NamedTuple):
 def totals_of(results: Sequence[Result]) -> Totals:
     buckets = searches(results)
     gains = [bucket.gain for bucket in buckets if bucket.gain]
-    failures = [failure for bucket in buckets for failure in bucket.failures]
+    failures = [failure for bucket in buckets for failure in bucket.entry.evidence.failures]
     rejected = sum(failure.is_rejection for failure in failures)
     spent: dict[int | None, float] = defaultdict(float)
     for bucket in buckets:
-        spent[bucket.entry.rank] += bucket.tuning_s or 0
+        spent[bucket.entry.rank] += bucket.entry.evidence.tuning_s or 0
     shared_s = spent.pop(None, 0)
     return Totals(
         entries=len(results),
@@ -41,7 +41,7 @@ def totals_of(results: Sequence[Result]) -> Totals:
         gain=statistics.geometric_mean(gains) if gains else None,
         best_gain=max(gains, default=None),
         default_kept=sum(bucket.pick.is_default for bucket in buckets if bucket.gain and not bucket.entry.pin),
-        with_clock=sum(bucket.tuning_s is not None for bucket in buckets),
+        with_clock=sum(bucket.entry.evidence.tuning_s is not None for bucket in buckets),
         tuning_s=shared_s + sum(spent.values()),
         busiest_rank_s=shared_s + max(spent.values()) if len(spent) > 1 else None,
         failed=len(failures) - rejected,

@@ -64,10 +64,11 @@ class Triton(ForeignRunner, ListingRunner):
         return self._picks[self._tactics.index(tactic)]
 
     def times_us(self, entry: Entry) -> list[tuple[Pick, float]]:
-        """The finalists' times, as far as the evidence, which a file may have in any form, gives them."""
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            finalists = ((decode_tactic(f["tactic"]), float(f["time_us"])) for f in entry.evidence["finalists"])
-            return [(self.pick_for(tactic), time_us) for tactic, time_us in finalists if tactic in self._tactics]
+        with contextlib.suppress(LookupError):  # a tactic's class is unknown here
+            timed = ((decode_tactic(f.tactic), f.time_us) for f in entry.evidence.finalists)
+            return [
+                (self.pick_for(tactic), time_us) for tactic, time_us in timed if time_us and tactic in self._tactics
+            ]
         return []
 
     def first_that_runs(self, launch: Callable[[Pick], Any]) -> tuple[Pick, Any]:

@@ -114,7 +114,7 @@ def _run_chosen(
     chooser._count(kernel.op, lookup)
     if lookup.has_pick:
         entry = lookup.entry  # a pin may have none beneath it
-        times_us, tuning_s = (runner.times_us(entry), entry.evidence.get("tuning_s", 0)) if entry else ([], 0)
+        times_us, tuning_s = (runner.times_us(entry), entry.evidence.tuning_s or 0) if entry else ([], 0)
         internals.report_timings(tuner, times_us, tuning_s)
     elif chooser._is_tuning(kernel.op):  # Triton's tuner would ignore the budget, and a graph's capture
         pick, result = runner.first_that_runs(serve)

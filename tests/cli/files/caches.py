@@ -4,7 +4,7 @@ import contextlib
 import io
 from typing import NamedTuple
 
-from disttune.cache import Environment, encode_tactic, save_entries
+from disttune.cache import Environment, Evidence, encode_tactic, save_entries
 from disttune.cli import main
 from disttune.cli.cache_input import as_served, open_stored
 from tests.cache.samples import make_entry
@@ -47,7 +47,7 @@ def timed(size=16, tactic="fast", time_us=10.0, others=("slow",), op="linear", e
     times = [(tactic, time_us), *((other, 20.0) for other in (-1, *others) if other != tactic)]
     finalists = [{"runner": "GemmRunner", "tactic": encode_tactic(t), "time_us": us} for t, us in times]
     found = {"time_us": time_us, "margin_us": 0.1, "default_us": 20.0, "verified": True, "finalists": finalists}
-    return make_entry(size, op, tactic, evidence=found | {"listed": len(times)} | dict(evidence), **changes)
+    return make_entry(size, op, tactic, evidence=Evidence(found | {"listed": len(times)} | dict(evidence)), **changes)
 
 
 def collective(name, sizes, **changes):

@@ -98,7 +98,7 @@ def test_the_narrowest_pin_holds_and_unpinning_brings_back_what_was_under_it(pat
     assert "1 narrower pin still in force" in succeed("pin", path, "linear", "default").out
     succeed("pin", path, "linear", "fast", "--bucket", "16x4096")
     assert picks(path) == ["'slow' (pinned)", "default (pinned)", "'fast' (pinned)"]
-    assert [entry.evidence["time_us"] for entry in served(path)] == [20.0, 20.0, 10.0]
+    assert [entry.evidence.time_us for entry in served(path)] == [20.0, 20.0, 10.0]
     succeed("pin", path, "linear", "--unpin", "--bucket", "1x4096")
     assert picks(path) == ["default (pinned)", "default (pinned)", "'fast' (pinned)"]
     succeed("pin", path, "linear", "--unpin")

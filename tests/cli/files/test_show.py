@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from disttune.cache import Evidence
 from tests.cache.samples import ROOT, make_entry
 from tests.cli.files.caches import A100, disttune, refusal, saved, served, succeed, timed
 
@@ -46,7 +47,7 @@ def test_names_stay_text_and_evidence_can_hold_anything(tmp_path, junk):
     item = {"runner": ODD, "tactic": junk, "time_us": junk, "kind": junk, "message": junk}
     names = "time_us", "margin_us", "default_us", "verified", "listed", "default_tactic", "finalists", "failures"
     entries = [
-        make_entry(size, ODD, -1, evidence=dict.fromkeys(names, value), environment=A100._replace(device=ODD))
+        make_entry(size, ODD, -1, evidence=Evidence(dict.fromkeys(names, value)), environment=A100._replace(device=ODD))
         for size, value in ((1, junk), (2, [item]))
     ]
     odd, other = saved(tmp_path / "odd.json", *entries), saved(tmp_path / "other.json", timed(1, op=ODD))

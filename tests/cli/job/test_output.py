@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import disttune
+from disttune.cache import Evidence
 from disttune.cli.job.progress import ProgressBar
 from disttune.cli.job.summary import print_summary
 from disttune.session.summary import RunSummary
@@ -36,7 +37,7 @@ def entry():
     (entry,) = [entry for entry in tuner._state.table.all() if entry.key.op == ODD]
     tuner.clear_cache()
     tuner.reset_statistics()
-    return entry._replace(evidence=entry.evidence | {"time_us": 50.0, "default_us": 125.0})
+    return entry._replace(evidence=Evidence(entry.evidence.data | {"time_us": 50.0, "default_us": 125.0}))
 
 
 def summary(entry, *, tuned=True):
@@ -55,7 +56,7 @@ def test_the_table_shows_names_as_text(entry, capsys):
 
 def test_odd_evidence_from_a_file_is_left_out(entry, capsys):
     evidence = {"time_us": "soon", "default_us": 0, "failures": [3, {"kind": "VerificationError"}, {}]}
-    summary(entry._replace(evidence=evidence, complete=False), tuned=False)
+    summary(entry._replace(evidence=Evidence(evidence), complete=False), tuned=False)
     *_, row, closing = capsys.readouterr().out.splitlines()
     assert " ".join(row.split()).endswith("'fast' - - cached, unfinished, unverified, 1 rejected, 1 failed")
     assert closing == "Nothing was timed: 1 bucket came from [red]c.json."

@@ -3,7 +3,7 @@
 import json
 from html.parser import HTMLParser
 
-from disttune.cache import Pins, Stored, encode_tactic
+from disttune.cache import Evidence, Pins, Stored, encode_tactic
 from disttune.cli.report.page import render
 from disttune.cli.report.results import read_result
 from tests.cache.samples import make_entry
@@ -36,7 +36,9 @@ def tuned(size=16, op="linear", finalists=None, *, shapes=None, failures=(), tun
         "failures": list(failures),
         "tuning_s": tuning_s,
     }
-    entry = make_entry(size, op)._replace(tactic=finalists[0]["tactic"], evidence=evidence)._replace(**changes)
+    entry = (
+        make_entry(size, op)._replace(tactic=finalists[0]["tactic"], evidence=Evidence(evidence))._replace(**changes)
+    )
     return entry if shapes is None else entry._replace(key=entry.key._replace(shapes=shapes))
 
 
@@ -52,7 +54,7 @@ def hostile_entries(text):
         for op, slowness in (text, (1, 2, 1)), *((f"op{n}", (1, 1, 1)) for n in range(4)):
             finalists = [finalist(text, 10, slowness) | {"runner": text}, finalist(-1, 20, slowness)]
             entry = tuned(size, op, finalists, failures=[failure(text, text, text)], strategy=text, runner=text)
-            entry.evidence.update(verified=False, unverified_because=text, timer={"name": text})
+            entry.evidence.data.update(verified=False, unverified_because=text, timer={"name": text})
             key = entry.key._replace(runners=(text, "Other()"), inputs=text, options=text)
             environment = entry.environment._replace(device=text, libraries=text)
             entries.append(entry._replace(key=key, environment=environment, runner_versions=("", "")))

@@ -55,7 +55,7 @@ def test_long_times_are_in_minutes_and_hours():
 
 def test_a_pin_is_the_pick_and_has_a_gain_only_if_it_was_timed():
     entry = tuned()
-    entry.evidence["default_tactic"] = "plain"
+    entry.evidence.data["default_tactic"] = "plain"
     close, default, untimed = (read_result(entry.under(pin(tactic))) for tactic in ("close", "plain", "new"))
     assert [f.name for f in close.finalists][:2] == ["'close'", "'fast'"]
     assert (close.gain, len(close.finalists)) == (20 / 16, 3)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from disttune.cache import Pin
+from disttune.cache import Evidence, Pin
 from tests.cli.report.samples import HOSTILE, Page, failure, hostile_entries, tuned, with_ranks
 
 JUNK = [None, True, -1, 0, 1e-320, 1e308, float("inf"), 10**400, 2.5, "", "text", [], [None, 3], [[{}]], {}, {"²": 1}]
@@ -61,8 +61,8 @@ def spoiled_entries():
     for size in range(240):
         entry = with_ranks(size // 2, (1, 1.5, 1), f"op{size // 24}", failures=[failure(1, "no")])
         extras = {"timer": {"name": "host"}, "tried": 3, "listed": 4, "unverified_because": "", "default_tactic": 0}
-        evidence = {name: spoil(item) for name, item in (entry.evidence | extras).items()}
-        yield entry._replace(evidence=evidence if size else {}, rank=size % 2 if size % 3 else None)
+        evidence = {name: spoil(item) for name, item in (entry.evidence.data | extras).items()}
+        yield entry._replace(evidence=Evidence(evidence if size else {}), rank=size % 2 if size % 3 else None)
 
 
 def rows_in(page):

@@ -57,7 +57,7 @@ def row_op(X, Y, n, BLOCK: tl.constexpr, OP: tl.constexpr):
 def test_a_configuration_that_covers_part_of_a_row_neither_wins_nor_decides(op, make_output, sizes, fastest):
     x = random(4, WIDTH)
     block = winner(tuned(row_op, racing(sizes, fastest, OP=op)), (4,), x, make_output(x), WIDTH)
-    assert block == max(fastest, WIDTH) and evidence_of(row_op)["verified"]
+    assert block == max(fastest, WIDTH) and evidence_of(row_op).verified
 
 
 def test_a_first_configuration_that_leaves_a_gap_loses_although_it_is_the_fastest():
@@ -85,7 +85,7 @@ def test_partial_results_pass_only_if_they_fold_to_the_same(op, loses, sizes, ze
     kernel = tuned(block_folds, configs, reset_to_zero=["Out"] if zeroed == "by a hook" else None)
     out = random(8, 8) * (zeroed != "by the caller")
     assert winner(kernel, grid, random(128, 8), out, 128) == sizes[0 if loses else 1]
-    assert evidence_of(block_folds)["verified"]
+    assert evidence_of(block_folds).verified
 
 
 @triton.jit

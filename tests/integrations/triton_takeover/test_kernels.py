@@ -40,7 +40,7 @@ def test_a_kernel_is_tuned_verified_stored_and_served_and_applied_once(path):
     with autotune(cache_path=path):
         assert added(kernel) and added(kernel)
     assert kernel.best_config is kernel.configs[1] and list(kernel.cache.values()) == [kernel.best_config]
-    assert evidence(ADD)["verified"] and stats(ADD).tuned == 1
+    assert evidence(ADD).verified and stats(ADD).tuned == 1
     assert [entry["tactic"] for entry in stored(path)] == [{"dict": {"BLOCK": 128, "num_warps": 4, "num_stages": 3}}]
     restart()
     kernel = tuned(kernels.add, blocks(best=256))
@@ -136,7 +136,7 @@ def test_pruning_is_honoured():
     kernel = tuned(kernels.add, blocks(256, (16, 32, 64, 128, 256)), prune_configs_by=prune)
     with autotune():
         kernel[grid](ramp(), ramp(), 8)
-    assert sorted(finalist["tactic"]["dict"]["BLOCK"] for finalist in evidence(ADD)["finalists"]) == [64, 256]
+    assert sorted(finalist.tactic["dict"]["BLOCK"] for finalist in evidence(ADD).finalists) == [64, 256]
 
 
 def test_a_loaded_pick_that_is_pruned_for_these_arguments_is_not_launched(path):
@@ -161,7 +161,7 @@ def test_results_are_those_under_tritons_tuner_with_a_cold_and_a_warm_cache(path
         with autotune(tunes, path):
             kernel[grid](x, y, SIZE)
             kernel[grid](x, y, SIZE)
-        assert torch.equal(y, x * (2 if "reset_to_zero" in options else 3)) and evidence(ADD)["verified"]
+        assert torch.equal(y, x * (2 if "reset_to_zero" in options else 3)) and evidence(ADD).verified
 
 
 def test_the_hooks_run_around_every_trial():
@@ -180,8 +180,8 @@ def test_the_hooks_run_around_every_trial():
     *trials, last = calls
     assert set(trials[::2]) == {"pre"} and set(trials[1::2]) == {"post", "failed"} and last == "reset"
     # The first configuration doesn't compile, so the second is the reference.
-    assert [failure["tactic"]["dict"]["BLOCK"] for failure in evidence(ADD)["failures"]] == [3]
-    assert evidence(ADD)["verified"]
+    assert [failure.tactic["dict"]["BLOCK"] for failure in evidence(ADD).failures] == [3]
+    assert evidence(ADD).verified
 
 
 @pytest.mark.parametrize("outside", [True, False])
@@ -191,7 +191,7 @@ def test_heuristics_work_on_either_side(outside):
     x, y = ramp(), ramp()
     with autotune():
         kernel[grid](X=x, Y=y, n=SIZE)
-    assert torch.equal(y, 4 * x) and block_of(kernel.fn if outside else kernel) == 128 and evidence(SCALE)["verified"]
+    assert torch.equal(y, 4 * x) and block_of(kernel.fn if outside else kernel) == 128 and evidence(SCALE).verified
 
 
 def test_a_right_configuration_that_writes_other_partial_sums_wins(caplog):
@@ -199,7 +199,7 @@ def test_a_right_configuration_that_writes_other_partial_sums_wins(caplog):
     with autotune():
         kernel[grid](x, sums, SIZE)
     assert sums.tolist() == [x[:128].sum(), x[128:].sum(), 0, 0]
-    assert evidence(SUMS)["verified"] and not evidence(SUMS)["failures"] and not warnings_in(caplog)
+    assert evidence(SUMS).verified and not evidence(SUMS).failures and not warnings_in(caplog)
 
 
 def test_a_mismatch_rejects_a_configuration_with_the_references_kwargs():
@@ -208,8 +208,8 @@ def test_a_mismatch_rejects_a_configuration_with_the_references_kwargs():
     x, y = ramp(), ramp()
     with autotune():
         kernel[grid](x, y, SIZE)
-    assert kernel.best_config.num_warps == 4 and torch.equal(y, 2 * x) and evidence(SCALE)["verified"]
-    assert [failure["kind"] for failure in evidence(SCALE)["failures"]] == ["VerificationError"]
+    assert kernel.best_config.num_warps == 4 and torch.equal(y, 2 * x) and evidence(SCALE).verified
+    assert [failure.kind for failure in evidence(SCALE).failures] == ["VerificationError"]
 
 
 def test_no_trial_finds_a_lock_taken():
@@ -353,7 +353,7 @@ def test_a_hook_that_hides_the_writes_leaves_the_entry_unverified():
     )
     with autotune():
         assert added(kernel)
-    assert "a hook restores them" in evidence(ADD)["unverified_because"]
+    assert "a hook restores them" in evidence(ADD).unverified_because
 
 
 @pytest.mark.parametrize(("wrong", "step", "warps"), [(1, 1, 8), (1, 2, 4), (SIZE, 1, 4)])
@@ -365,4 +365,4 @@ def test_a_few_quantised_results_may_be_off_by_one(wrong, step, warps):
     kernel = tuned(kernels.add, [config(SLOW, 4, BLOCK=64), config(FAST, 8, BLOCK=64)], post_hook=perturb)
     with autotune():
         kernel[grid](ramp(dtype=torch.int8) % 8, ramp(dtype=torch.int8) % 8, SIZE)
-    assert kernel.best_config.num_warps == warps and evidence(ADD)["verified"]
+    assert kernel.best_config.num_warps == warps and evidence(ADD).verified

@@ -45,7 +45,7 @@ def test_it_runs_the_default_until_it_is_tuned_and_the_pick_from_the_file_afterw
         add(rows(5))
     assert shapes() == [((count, 4),) for count in (1, 2, 4, 8)]
     assert {(entry["tactic"], entry["strategy"]) for entry in stored(path)} == {("fast", "parallel")}
-    assert all(entry.evidence["default_us"] == pytest.approx(SLOW) for entry in entries())
+    assert all(entry.evidence.default_us == pytest.approx(SLOW) for entry in entries())
 
     restart()
     log.clear()
