@@ -149,11 +149,10 @@ def _process_group(backend: str) -> Result:
 
 def _gpus_of_host() -> int:
     """NVIDIA's, whatever torch sees."""
-    listed = 0
-    if (path := shutil.which("nvidia-smi")) is not None:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            listed = len(re.findall(r"^GPU \d+:", _output_of(path, "-L"), re.MULTILINE))
-    return listed or len(glob.glob("/dev/nvidia[0-9]*"))
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if listed := re.findall(r"^GPU \d+:", _output_of("nvidia-smi", "-L"), re.MULTILINE):
+            return len(listed)
+    return len(glob.glob("/dev/nvidia[0-9]*"))
 
 
 def _output_of(*command: str) -> str:

@@ -2,7 +2,7 @@
 
 import signal
 
-from disttune.cli.doctor.driver import RankDoctor, diagnose_alone
+from disttune.cli.doctor.driver import Doctor
 from disttune.cli.doctor.findings import Problem
 from disttune.cli.options import Parser, number
 from disttune.comm import DistributedError
@@ -37,8 +37,6 @@ def _diagnose(timeout_s: float) -> int:
     try:
         launch = detect_launch()
     except DistributedError as error:
-        cure = "Unset the variable if it is left over from another job, or let the launcher set it."
-        return diagnose_alone(Launch("unknown"), timeout_s, Problem(str(error), cure))
-    if launch.launcher == "none":
-        return diagnose_alone(launch, timeout_s)
-    return RankDoctor(launch, timeout_s).run()
+        fix = "Unset the variable if it is left over from another job, or let the launcher set it."
+        return Doctor(Launch("unknown"), timeout_s, Problem(str(error), fix)).run()
+    return Doctor(launch, timeout_s).run()

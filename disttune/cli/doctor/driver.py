@@ -5,6 +5,7 @@ import os
 import socket
 import statistics
 import time
+from contextlib import closing
 
 from disttune.cache.text import one_line
 from disttune.cli.doctor.checks import CHECKS, check_mpi_library
@@ -29,28 +30,7 @@ _ROUND_TRIPS = 21
 _LARGE_BYTES = 1 << 20  # MPI sends large messages another way, which containers often forbid
 
 
-def diagnose_alone(launch: Launch, timeout_s: float, fatal: Problem | None = None) -> int:
-    found = _first_findings(launch)
-    # With variables that make no sense, this may yet be one rank of an MPI job.
-    names = [name for name in CHECKS if launch.launcher == "none" or name not in ("mpi", "mpi start")]
-    run_checks(found, launch, max(timeout_s, CHECK_LIMIT_S), names)
-    job = Job(launch, [found], fatal=fatal)
-    write_lines(render(job).splitlines())
-    return 1 if find_problems(job) else 0
-
-
-def run_checks(found: Findings, launch: Launch, limit_s: float, names: list[str]) -> None:
-    """Fills in `found`."""
-    with Probe(launch, limit_s) as probe:
-        for name in names:
-            if CHECKS[name].applies(found):
-                found.results[name] = probe.run(name)
-                # MPI hooks the allocator, and a failure may have left CUDA or a profiler in any state.
-                if name == "mpi start" or found.error(name):
-                    probe.stop()
-
-
-def time_round_trip(comm: Communicator) -> float:
+def _time_round_trip(comm: Communicator) -> float:
     """In µs: from every rank to rank 0, and back."""
     comm.broadcast(bytes(_LARGE_BYTES))
     times = []
@@ -61,14 +41,15 @@ def time_round_trip(comm: Communicator) -> float:
     return statistics.median(times)
 
 
-class RankDoctor:
-    """One rank of the command, under a launcher."""
+class Doctor:
+    """One rank of the command. Without a launcher it is the only one."""
 
-    def __init__(self, launch: Launch, timeout_s: float) -> None:
+    def __init__(self, launch: Launch, timeout_s: float, fatal: Problem | None = None) -> None:
         self._launch, self._timeout_s = launch, timeout_s
         self._check_limit_s = max(timeout_s, CHECK_LIMIT_S)
-        self._found = _first_findings(launch)
-        self._job = Job(launch, [self._found])
+        variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        self._found = Findings(launch.rank, socket.gethostname(), sorted(os.sched_getaffinity(0)), variables)
+        self._job = Job(launch, [self._found], fatal=fatal)
         self._is_first_on_host = not launch.local_rank
 
     def run(self) -> int:
@@ -95,15 +76,23 @@ class RankDoctor:
 
     def _check_this_rank(self) -> None:
         # Only a rank itself may start its launcher's MPI, and under another launcher nothing needs to.
-        left_out = {"mpi start"}
+        left_out = set() if self._launch.launcher == "none" else {"mpi start"}
         if self._launch.is_mpi:
             _set_deadline(self._check_limit_s)
             self._found.results["mpi"] = check_mpi_library()
             faulthandler.cancel_dump_traceback_later()  # the probe limits each of the other checks
+        # With variables that make no sense, this may yet be one rank of an MPI job.
+        if self._launch.is_mpi or self._launch.launcher == "unknown":
             left_out.add("mpi")
         if self._launch.rank != 0 and not self._is_first_on_host:
             left_out.add("cache")
-        run_checks(self._found, self._launch, self._check_limit_s, [name for name in CHECKS if name not in left_out])
+        with closing(Probe(self._launch, self._check_limit_s)) as probe:
+            for name, check in CHECKS.items():
+                if name not in left_out and check.applies(self._found):
+                    self._found.results[name] = probe.run(name)
+                    # MPI hooks the allocator, and a failure may have left CUDA or a profiler in any state.
+                    if name == "mpi start" or self._found.error(name):
+                        probe.close()
 
     def _gather(self) -> Communicator | None:
         """None where the findings already say why the ranks can't meet."""
@@ -112,7 +101,7 @@ class RankDoctor:
             _set_deadline(self._timeout_s + _GRACE_S)
             self._job.ranks = comm.allgather(self._found)
             _set_deadline(self._timeout_s + _GRACE_S)
-            self._job.round_trip_us = time_round_trip(comm)
+            self._job.round_trip_us = _time_round_trip(comm)
         return comm
 
     def _join_mpi(self) -> Communicator | None:
@@ -147,8 +136,8 @@ class RankDoctor:
         if self._is_first_on_host:
             write_lines(render(self._job).splitlines())
         else:
-            cause, cure = find_problems(self._job)[0]
-            say(one_line(f"rank {self._launch.rank}: {cause}. {cure}"))
+            cause, fix = find_problems(self._job)[0]
+            say(one_line(f"rank {self._launch.rank}: {cause}. {fix}"))
         time.sleep(1.0)  # a launcher may kill the other ranks, and drop their output, as soon as one exits
 
 
@@ -167,9 +156,3 @@ def _cant_meet(launch: Launch, error: Exception) -> Problem:
         f"the ranks couldn't meet: {cause}",
         f"Check that every rank runs this same command, and that {reach}. If they are only slow, raise --timeout.",
     )
-
-
-def _first_findings(launch: Launch) -> Findings:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    return Findings(launch.rank, socket.gethostname(), sorted(cores), variables)

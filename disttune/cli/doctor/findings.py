@@ -32,7 +32,7 @@ class Findings:
 
 class Problem(NamedTuple):
     cause: str
-    cure: str
+    fix: str
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""From findings to problems, each with its cure."""
+"""From findings to problems, each with its fix."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -18,7 +18,7 @@ _MPICH_FAMILY = ("MPICH", "Intel MPI", "MVAPICH")
 _PROFILER = "Only bench uses it: pass timer='event' there, or stop any other profiler, such as Nsight or DCGM's."
 _GPU_TIMER = "Stop the other programs that nvidia-smi lists on this GPU, and check its health with nvidia-smi -q."
 _INTERFACE = "Set {}_SOCKET_IFNAME to a network interface that the hosts share, or to lo on a single host."
-# For the checks that only fail or pass: what it means, and the cure.
+# For the checks that only fail or pass: what it means, and the fix.
 _FAILURES = {
     "python": ("Python's installation can't be read", "Check the interpreter, and that TMPDIR is writable."),
     "torch": ("torch can't be imported", "Reinstall it: pip install --force-reinstall 'torch>=2.11'"),
@@ -97,9 +97,9 @@ def _mpi(found: Findings, launch: Launch) -> Iterator[Problem]:
 
 
 def _failures(found: Findings) -> Iterator[Problem]:
-    for check, (meaning, cure) in _FAILURES.items():
+    for check, (meaning, fix) in _FAILURES.items():
         if error := found.error(check):
-            yield Problem(f"{meaning}: {error}", cure)
+            yield Problem(f"{meaning}: {error}", fix)
     if found.variables.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         yield Problem(
             "TRITON_INTERPRET is on, so Triton kernels run in Python and their times mean nothing",
@@ -135,14 +135,14 @@ def _gpu(found: Findings) -> Iterator[Problem]:
 
 def _timers(found: Findings) -> Iterator[Problem]:
     for name in TIMERS:
-        cure = _GPU_TIMER if name.startswith("cuda_") else _PROFILER
+        fix = _GPU_TIMER if name.startswith("cuda_") else _PROFILER
         if name == "host":
-            cure = "Tune on a machine with idle cores, and stop whatever else runs on this one."
+            fix = "Tune on a machine with idle cores, and stop whatever else runs on this one."
         if error := found.error(name):
-            yield Problem(f"the {name} timer fails: {error}", cure)
+            yield Problem(f"the {name} timer fails: {error}", fix)
         elif (result := found.of(name)) and not reads_true(result["reading_us"]):
             wrong = "long" if result["reading_us"] > DELAY_US else "short"
-            yield Problem(f"the {name} timer reads a delay of {DELAY_US:g} us as much too {wrong}", cure)
+            yield Problem(f"the {name} timer reads a delay of {DELAY_US:g} us as much too {wrong}", fix)
 
 
 def _cache(ranks: list[Findings]) -> Iterator[Problem]:

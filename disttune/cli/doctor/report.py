@@ -18,7 +18,7 @@ def render(job: Job) -> str:
         lines += [f"{'' if index else label:<{_LABEL_WIDTH}}{value}" for index, value in enumerate(values)]
     problems = find_problems(job)
     for problem in problems:
-        lines += ["", f"problem: {problem.cause}", f"    fix: {problem.cure}"]
+        lines += ["", f"problem: {problem.cause}", f"    fix: {problem.fix}"]
     lines += ["", f"{counted(len(problems), 'problem')} found." if problems else "No problems found."]
     return "".join(printable(line).replace("\n", "\\n") + "\n" for line in lines)
 

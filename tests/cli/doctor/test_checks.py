@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def test_a_check_that_hangs_is_killed_and_the_next_gets_a_new_process(tmp_path, 
     (tmp_path / "triton.py").write_text("import os\nprint('{noise')\n__version__ = os.environ.get('PMI_RANK', 'no')")
     monkeypatch.setattr("sys.path", [str(tmp_path), *sys.path])
     monkeypatch.setenv("PMI_RANK", "0")
-    with Probe(Launch("MPICH"), 120) as probe:
+    with closing(Probe(Launch("MPICH"), 120)) as probe:
         assert probe.run("triton") == {"version": "no"}  # it doesn't inherit the rank's place in the job
         probe._limit_s = 1.0
         assert probe.run("torch") == {"error": "it didn't finish within 1 s"}
