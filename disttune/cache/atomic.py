@@ -6,7 +6,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from disttune.cache import sidecars
+from disttune.cache.errors import CacheError
 from disttune.cache.locks import LockableFile
+
+
+def status_of_file(path: Path) -> os.stat_result | None:
+    """None if there is no file. Raises CacheError for what must not be read or replaced, such as a device."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise CacheError(f"{path}: {'is a folder, not a file' if path.is_dir() else 'not a regular file'}")
+    return status
+
+
+def refuse_read_only(path: Path, status: os.stat_result) -> None:
+    # A rename would replace the file whatever its mode, and root passes every access check.
+    if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
+        raise CacheError(f"{path}: can't be written: the file is read-only")
 
 
 def write_atomically(path: Path, target: Path, data: bytes, like: os.stat_result | None) -> None:

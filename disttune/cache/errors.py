@@ -1,16 +1,13 @@
 """How the cache reports trouble."""
 
-import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from disttune.cache.text import one_line
+from disttune.log import Notices
 
-_log = logging.getLogger("disttune")
-_said: set[str] = set()
-_said_lock = threading.Lock()
+_notices = Notices()
 
 
 class CacheError(Exception):
@@ -21,11 +18,7 @@ class CacheError(Exception):
 
 
 def warn_once(message: str) -> None:
-    with _said_lock:
-        if message in _said:
-            return
-        _said.add(message)
-    _log.warning("%s", one_line(message))
+    _notices.warn(message, "%s", one_line(message))
 
 
 @contextmanager

@@ -29,7 +29,6 @@ class Journal:
         # Where each host has locks of its own, a saver elsewhere takes us for dead, absorbs the file and removes it.
         if self._file is None or not self._file.is_in_place():
             self.close()
-            self._cache_path.parent.mkdir(parents=True, exist_ok=True)
             self._file = sidecars.create(self._cache_path, "journal")
         size = os.fstat(self._file.fd).st_size
         try:
@@ -44,14 +43,12 @@ class Journal:
         if file is not None:
             with suppress(OSError):
                 file.write(sidecars.CLOSED_MARK if os.fstat(file.fd).st_size else _HEADER + sidecars.CLOSED_MARK)
-            with suppress(OSError):
-                file.close()
+            file.close()
 
     def remove(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            with suppress(OSError):
-                file.remove()
+            file.remove()
 
 
 class Journalled(NamedTuple):

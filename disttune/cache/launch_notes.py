@@ -46,13 +46,12 @@ class NoteWriter:
 
     def leave_behind(self) -> None:
         """The launch has ended the tuning with an error, which this process may outlive."""
-        with self._lock, suppress(OSError):
+        with self._lock:
             file, self._file = self._file, None
             if file is not None:
-                try:
+                with suppress(OSError):
                     os.pwrite(file.fd, sidecars.CLOSED_MARK, os.fstat(file.fd).st_size)
-                finally:
-                    file.close()
+                file.close()
 
     def close(self) -> None:
         """Any thread may call."""
@@ -62,8 +61,7 @@ class NoteWriter:
     def _remove(self) -> None:
         file, self._file, self._cache_path = self._file, None, None
         if file is not None:
-            with suppress(OSError):
-                file.remove()
+            file.remove()
 
 
 def left_behind(cache_path: Path) -> dict[Path, Note]:
@@ -82,7 +80,6 @@ def left_behind(cache_path: Path) -> dict[Path, Note]:
 
 
 def _create(cache_path: Path) -> LockableFile:
-    cache_path.parent.mkdir(parents=True, exist_ok=True)
     file = sidecars.create(cache_path, "launch")
     fcntl.fcntl(file.fd, fcntl.F_SETFL, 0)  # under O_APPEND, Linux ignores the offset of a pwrite
     return file

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,6 @@ from disttune.cache.errors import CacheError
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 POLL_S = 0.005
 _open_files: set["LockableFile"] = set()
-_thread_locks: dict[Path, threading.Lock] = {}
 
 
 class LockBusy(CacheError):
@@ -57,7 +55,8 @@ class LockableFile:
         fd, self.fd = self.fd, -1
         _open_files.discard(self)
         if fd >= 0:
-            os.close(fd)
+            with suppress(OSError):  # what must last has been synced
+                os.close(fd)
 
     def remove(self) -> None:
         """Unlink before closing, so that whoever gets the lock next can tell that the file is gone."""
@@ -69,9 +68,7 @@ class LockableFile:
 
 def _reset_in_child() -> None:
     for file in list(_open_files):
-        with suppress(OSError):
-            file.close()
-    _thread_locks.clear()
+        file.close()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)
@@ -81,24 +78,19 @@ os.register_at_fork(after_in_child=_reset_in_child)
 def locked(path: Path, lock_path: Path, timeout_s: float) -> Iterator[None]:
     """Make savers of `path` queue, where locks work. After a kill, `lock_path` stays until the next save."""
     deadline = time.monotonic() + timeout_s
-    busy = LockBusy(f"{path}: can't be saved: another job has held the lock {lock_path.name} for {timeout_s:g} s")
-    among_threads = _thread_locks.setdefault(path, threading.Lock())  # holds even where the file system has no locks
-    if not among_threads.acquire(timeout=timeout_s):
-        raise busy
+    while (file := _try_acquire(lock_path)) is None:
+        if time.monotonic() >= deadline:
+            raise LockBusy(
+                f"{path}: can't be saved: another job has held the lock {lock_path.name} for {timeout_s:g} s"
+            )
+        time.sleep(POLL_S)
     try:
-        while (file := _try_acquire(path, lock_path)) is None:
-            if time.monotonic() >= deadline:
-                raise busy
-            time.sleep(POLL_S)
-        try:
-            yield
-        finally:
-            file.remove()
+        yield
     finally:
-        among_threads.release()
+        file.remove()
 
 
-def _try_acquire(path: Path, lock_path: Path) -> LockableFile | None:
+def _try_acquire(lock_path: Path) -> LockableFile | None:
     try:
         file = LockableFile(lock_path, os.O_RDWR | os.O_CREAT)
     except PermissionError as denied:

@@ -6,7 +6,7 @@ import re
 import secrets
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +32,7 @@ def beside(path: Path, suffix: str) -> Path:
 
 def create(path: Path, kind: Kind) -> LockableFile:
     """A new file beside `path`. It stays locked while it is open, which tells others that its writer lives."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         name = beside(path, f"{kind}-{_this_host()}-{os.getpid()}-{secrets.token_hex(4)}")
         file = LockableFile(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND)
@@ -65,12 +66,10 @@ def is_abandoned(sidecar: Path) -> bool:
 
 def remove_if_abandoned(sidecar: Path, size: int | None = None) -> None:
     """Remove it, unless it is in use, or no longer has the `size` that the caller read."""
-    try:
-        with closing(LockableFile(sidecar, os.O_RDONLY)) as file:
-            if _is_abandoned(file) and size in (None, os.fstat(file.fd).st_size):
-                file.remove()
-    except OSError:
-        return  # already gone, or another user's
+    # It may be gone already, or be another user's.
+    with suppress(OSError), closing(LockableFile(sidecar, os.O_RDONLY)) as file:
+        if _is_abandoned(file) and size in (None, os.fstat(file.fd).st_size):
+            file.remove()
 
 
 def _is_abandoned(file: LockableFile) -> bool:

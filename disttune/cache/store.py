@@ -3,14 +3,13 @@
 import errno
 import os
 import random
-import stat
 import time
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from disttune.cache import document, limits, sidecars
-from disttune.cache.atomic import fill, move, write_atomically
+from disttune.cache.atomic import fill, move, refuse_read_only, status_of_file, write_atomically
 from disttune.cache.drafts import only_draft
 from disttune.cache.entry import Entry, StorageKey, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
@@ -22,9 +21,7 @@ from disttune.cache.text import counted
 from disttune.collector import gc_paused
 
 AnyPath = str | os.PathLike[str]
-Withdrawn = Collection[
-    tuple[StorageKey, str]
-]  # entries to remove, unless another tuning has taken the storage key since
+Withdrawn = Collection[tuple[StorageKey, str]]  # entries to remove, if they still have this `tuning_id`
 
 LOCK_TIMEOUT_S = 120.0
 _SAVE_ATTEMPTS = 50
@@ -36,6 +33,9 @@ class Stored(NamedTuple):
 
     entries: list[Entry]
     pins: Pins
+
+
+Change = Callable[[Stored], Stored]
 
 
 def resolve(path: AnyPath) -> Path:
@@ -80,13 +80,22 @@ def save_entries(
     lock_timeout_s: float = LOCK_TIMEOUT_S,
 ) -> None:
     """Merge `entries`, `pins` and the journals beside the file into the file. Raises CacheError if it can't."""
-    file, new = resolve(path), Stored(list(entries), Pins(pins))
+    file, entries, pins = resolve(path), list(entries), list(pins)
+
+    def merged(stored: Stored) -> Stored:
+        held = {entry.storage_key: entry for entry in stored.entries}
+        merge_into(held, entries)
+        for storage_key, tuning_id in withdrawn:
+            if storage_key in held and held[storage_key].tuning_id == tuning_id:
+                del held[storage_key]
+        return Stored(list(held.values()), Pins([*stored.pins, *pins]))
+
     with as_cache_error(file, "saved"):
-        if new.entries or new.pins or file.parent.exists():
-            _keep_trying(file, lambda draft: _try_save(file, draft, new, withdrawn), lock_timeout_s)
+        if entries or pins or file.parent.exists():
+            _update(file, merged, lock_timeout_s, strict=False)
 
 
-def revise(path: AnyPath, change: Callable[[Stored], Stored]) -> None:
+def revise(path: AnyPath, change: Change) -> None:
     """Replace what a cache holds with what `change` makes of it, which may be called again if the file changes.
 
     A missing or empty file holds nothing. A damaged one raises CacheError, and stays as it is.
@@ -94,7 +103,7 @@ def revise(path: AnyPath, change: Callable[[Stored], Stored]) -> None:
     file = resolve(path)
     with as_cache_error(file, "saved"):
         _status(file)  # refuses a device before a lock is made beside it
-        _keep_trying(file, lambda draft: _try_revise(file, draft, change), LOCK_TIMEOUT_S)
+        _update(file, change, LOCK_TIMEOUT_S, strict=True)
 
 
 def check_writable(path: AnyPath) -> None:
@@ -103,7 +112,7 @@ def check_writable(path: AnyPath) -> None:
     with as_cache_error(path, "written"):
         _make_folder(path)
         if status := _status(path):
-            _refuse_read_only(path, status)
+            refuse_read_only(path, status)
             document.check_replaceable(path, path.read_bytes())
         try:
             probe = sidecars.create(path, "tmp")
@@ -118,7 +127,7 @@ def check_writable(path: AnyPath) -> None:
             probe.remove()
 
 
-def _keep_trying(path: Path, attempt: Callable[[LockableFile], bool], lock_timeout_s: float) -> None:
+def _update(path: Path, change: Change, lock_timeout_s: float, *, strict: bool) -> None:
     """An attempt fails if an editor changes the file meanwhile, or if a saver that no lock holds back overtakes it."""
     _make_folder(path)
     deadline = time.monotonic() + lock_timeout_s
@@ -127,7 +136,7 @@ def _keep_trying(path: Path, attempt: Callable[[LockableFile], bool], lock_timeo
             with only_draft(path, deadline) as draft:
                 started = time.monotonic()
                 try:
-                    if attempt(draft):
+                    if _try_update(path, draft, change, strict):
                         return
                 except OSError as error:
                     if error.errno not in (errno.ENOENT, errno.ESTALE):  # a draft was removed, here or from afar
@@ -140,54 +149,28 @@ def _keep_trying(path: Path, attempt: Callable[[LockableFile], bool], lock_timeo
     raise CacheError(f"{path}: can't be saved: another program keeps changing it")
 
 
-def _try_save(path: Path, draft: LockableFile, new: Stored, withdrawn: Withdrawn) -> bool:
+def _try_update(path: Path, draft: LockableFile, change: Change, strict: bool) -> bool:
     journals = read_journals(path)
     before = _status(path)
     data = _read(path)
-    held, held_pins, damaged = _load(path, data, to_replace=True)
+    content = data if data and not data.isspace() else None
+    held, pins, damaged = _load(path, content if strict else data, strict=strict, to_replace=True)
     absorbed = merge_into(held, (entry for journal in journals for entry in journal.entries))
-    added = merge_into(held, new.entries)
-    removed = [
-        held.pop(storage_key)
-        for storage_key, tuning_id in withdrawn
-        if storage_key in held and held[storage_key].tuning_id == tuning_id
-    ]
-    pins = Pins([*held_pins, *new.pins])
-    if absorbed or added or removed or pins != held_pins or (damaged and (held or pins)):
+    old = Stored(list(held.values()), pins)
+    new = change(old)
+    # Rendering is the slow part, and most saves of a rerun bring nothing new.
+    may_differ = strict or absorbed or new != old or (damaged and (new.entries or new.pins))
+    if may_differ and (text := _render(path, new, old.entries)) != data:
         if before is not None:
-            _refuse_read_only(path, before)
-        text = _render(path, held.values(), pins, added)
-        if damaged and data and not data.isspace():
-            write_atomically(path, _aside(path, data), data, before)
-        if not _replace(path, draft, text, before):
+            refuse_read_only(path, before)
+        if damaged and content:
+            write_atomically(path, _aside(path, content), content, before)
+        fill(draft, text, before)
+        if _stamp(_status(path)) != _stamp(before):
             return False
+        move(draft, path)
     for journal in journals:
         journal.remove_if_abandoned()
-    return True
-
-
-def _try_revise(path: Path, draft: LockableFile, change: Callable[[Stored], Stored]) -> bool:
-    journals = read_journals(path)
-    before = _status(path)
-    data = _read(path)
-    held, pins, _ = _load(path, data if data and not data.isspace() else None, strict=True)
-    merge_into(held, (entry for journal in journals for entry in journal.entries))
-    text = _render(path, *change(Stored(list(held.values()), pins)), [])
-    if text != data:
-        if before is not None:
-            _refuse_read_only(path, before)
-        if not _replace(path, draft, text, before):
-            return False
-    for journal in journals:
-        journal.remove_if_abandoned()
-    return True
-
-
-def _replace(path: Path, draft: LockableFile, text: bytes, before: os.stat_result | None) -> bool:
-    fill(draft, text, before)
-    if _stamp(_status(path)) != _stamp(before):
-        return False
-    move(draft, path)
     return True
 
 
@@ -217,11 +200,12 @@ def _load(
     return held, Pins(pins), damage is not None
 
 
-def _render(path: Path, entries: Collection[Entry], pins: Pins, added: list[Entry]) -> bytes:
+def _render(path: Path, stored: Stored, loaded: list[Entry]) -> bytes:
     """The new text. It is checked as a reader would check it, so that a save never makes a file unreadable."""
+    entries, pins = stored
     limits.check_count(path, len(entries) + len(pins))
-    unchecked = set(map(id, added))
-    lines = (checked_lines(e) if id(e) in unchecked else entry_lines(e) for e in sorted(entries, key=_order))
+    checked = set(map(id, loaded))
+    lines = (entry_lines(e) if id(e) in checked else checked_lines(e) for e in sorted(entries, key=_order))
     try:
         text = document.render(lines, map(pin_line, pins))
     except ValueError as error:
@@ -237,16 +221,8 @@ def _order(entry: Entry) -> tuple[Any, ...]:
 
 
 def _status(path: Path) -> os.stat_result | None:
-    """None if there is no file. Raises CacheError for what must not be read or replaced, such as a device."""
-    try:
-        status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if stat.S_ISDIR(status.st_mode):
-        raise CacheError(f"{path}: is a folder, not a file")
-    if not stat.S_ISREG(status.st_mode):
-        raise CacheError(f"{path}: not a regular file")
-    limits.check_size(path, status.st_size)
+    if status := status_of_file(path):
+        limits.check_size(path, status.st_size)
     return status
 
 
@@ -266,9 +242,3 @@ def _make_folder(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise CacheError(f"{path}: can't be written: no folder can be made in {nearest}: {error.strerror}") from error
-
-
-def _refuse_read_only(path: Path, status: os.stat_result) -> None:
-    # A rename would replace the file whatever its mode, and root passes every access check.
-    if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
-        raise CacheError(f"{path}: can't be written: the file is read-only")
