@@ -1,7 +1,6 @@
 """An entry as the cells of a table. The text is raw: escape it for a terminal or a page."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from disttune.cache import Entry, Environment, Pin, Stored, describe_tactic
@@ -21,12 +20,12 @@ def environment_text(environment: Environment) -> str:
     return f"{environment.device} ({environment.libraries})"
 
 
-def bucket_text(entry: Entry) -> str:
-    return _short_name(entry.key.bucket)
+def bucket_text(item: Entry | Pin) -> str:
+    return _short_name(_place(item)[1])
 
 
-def pinned_bucket_text(pin: Pin) -> str:
-    return _short_name(pin.bucket)
+def _place(item: Entry | Pin) -> tuple[str, PinnedBucket | None]:
+    return (item.op, item.bucket) if isinstance(item, Pin) else (item.key.op, item.key.bucket)
 
 
 def _short_name(bucket: PinnedBucket | None) -> str:
@@ -37,19 +36,16 @@ class BucketNames:
     """Names that tell an op's buckets apart. A short one omits repeats and Nones, so two buckets can share it."""
 
     def __init__(self, stored: Stored) -> None:
-        buckets = {(e.key.op, e.key.bucket) for e in stored.entries} | {pin[:2] for pin in stored.pins.active()}
+        buckets = {*map(_place, stored.entries), *map(_place, stored.pins.active())}
         self._uses = Counter((op, _short_name(bucket)) for op, bucket in buckets)
 
     def of(self, item: Entry | Pin) -> str:
-        op, bucket = item[:2] if isinstance(item, Pin) else (item.key.op, item.key.bucket)
+        op, bucket = _place(item)
         short = _short_name(bucket)
         if bucket is None or self._uses[op, short] < 2:
             return short
         shapes, inputs, options = bucket
         return " ".join(filter(None, (shapes_text(shapes), inputs, options))) or short
-
-    def with_short_forms(self, items: Iterable[Entry | Pin]) -> dict[str, str]:
-        return {self.of(item): _short_name(item.bucket if isinstance(item, Pin) else item.key.bucket) for item in items}
 
 
 def tactic_label(entry: Entry, tactic: Any) -> str:

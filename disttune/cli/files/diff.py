@@ -74,7 +74,7 @@ def _pin_changes(before: Pins, after: Pins) -> Iterator[tuple[str, ...]]:
         if pick(old) != pick(new):
             change = "pinned" if old is None else "unpinned" if new is None else "repinned"
             tactics = " -> ".join(rows.pin_text(side) for side in (old, new) if side)
-            yield change, pin.op, rows.pinned_bucket_text(pin), tactics, pin.device or ""
+            yield change, pin.op, rows.bucket_text(pin), tactics, pin.device or ""
 
 
 def _lines(changes: list[tuple[str | None, Pair]], pin_rows: list[tuple[str, ...]]) -> Iterator[str]:

@@ -95,19 +95,13 @@ class KnownTactics:
         return runners[0] if len(runners) == 1 and not is_ours else None
 
     def objection_to(self, choice: Choice) -> str | None:
-        """Why it is probably a mistake."""
+        """Why it is a mistake, if the file can tell."""
         shown, text = describe_tactic(choice.tactic), _text(choice.tactic)
         for (runner, failed), failure in self._failures.items():
             if failed == text and choice.runner in (None, runner):
                 return f"{shown} failed when {self._op} was tuned, {failure}"
-        if self.has(choice) or not self._known:
-            return None
-        others = [item.tactic for item in self._known.values() if item.tactic != -1]
-        looks_wrong = bool(others) and _outline(choice.tactic) not in map(_outline, others)
-        # Names are few, and mostly typed from memory. Numbers and configurations come in lists too long for the file.
-        if self._is_whole or looks_wrong or type(choice.tactic) is str:
-            verdict = f"{self._op} has no tactic {shown}" if self._is_whole else f"the file names no tactic {shown}"
-            return f"{verdict}{known_choices(self._labels())}"
+        if self._is_whole and not self.has(choice):
+            return f"{self._op} has no tactic {shown}{known_choices(self._labels())}"
         return None
 
     def has(self, choice: Choice) -> bool:
@@ -120,19 +114,3 @@ class KnownTactics:
     @staticmethod
     def _each(runners: list[str], text: str) -> list[str]:
         return [f'"{runner} {text}"' for runner in runners]
-
-
-def _outline(tactic: Any) -> Any:
-    """A tactic without its values."""
-    match tactic:
-        case list():
-            return [_outline(item) for item in tactic]
-        case {"fields": dict(items)} | {"dict": dict(items)}:
-            return {name: _outline(item) for name, item in items.items()}
-        case {"tuple": items}:
-            return tuple(_outline(items))
-        case {"enum": _} | {"flag": _}:
-            return "enum"
-        case dict():
-            return sorted(tactic)
-    return type(tactic)

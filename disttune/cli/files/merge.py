@@ -86,4 +86,4 @@ def _pin_conflicts(sources: _Sources, pins: Pins) -> Iterator[tuple[str, ...]]:
         winner, loser = (f"pin {rows.pin_text(side)}" if side.active else "no pin" for side in (kept, pin))
         if winner != loser:
             _, origin = first_with[kept.scope, kept.precedence]
-            yield pin.op, rows.pinned_bucket_text(pin), winner, origin, loser, path, "older", pin.device or "any device"
+            yield pin.op, rows.bucket_text(pin), winner, origin, loser, path, "older", pin.device or "any device"

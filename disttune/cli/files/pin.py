@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from disttune.cache import Entry, Pin, Pins, Stored, revise
 from disttune.cache.pins import Scope
@@ -55,7 +55,7 @@ def _pin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list[s
     entries = [entry for entry in of_op if device in (None, entry.environment.device)]
     scopes: dict[Scope, tuple[int, ...]] = {(op, None, device): ()}
     if options.bucket is not None:
-        name = _bucket(options, names.with_short_forms(entries))
+        name = _bucket(options, names, entries)
         entries = _with_partners([entry for entry in entries if names.of(entry) == name], of_op, device)
         newest_last = sorted(entries, key=lambda entry: entry.tuned_at_us)
         scopes = {(op, e.key.bucket, device and e.environment.device): e.round_up_to for e in newest_last}
@@ -94,7 +94,7 @@ def _unpin(stored: Stored, options: argparse.Namespace) -> tuple[list[Pin], list
         pins = [pin for pin in pins if pin.device == device]
     if options.bucket is not None:
         pinned = set(map(names.of, pins))
-        name = _bucket(options, names.with_short_forms([*pins, *of_op]))
+        name = _bucket(options, names, [*pins, *of_op])
         if name not in pinned:
             raise UsageError(f"{op} has no pin for {name} alone. Its pins are for {listing(sorted(pinned))}")
         pins = [pin for pin in pins if names.of(pin) == name]
@@ -123,27 +123,27 @@ def _device(options: argparse.Namespace, devices: set[str], noun: str = "entry")
     if (typed := options.device) is None:
         return None
     matches = [typed] if typed in devices else sorted(d for d in devices if typed.lower() in one_line(d).lower())
-    if len(matches) > 1:
-        raise UsageError(f"--device {typed!r} fits several: {listing(matches)}")
-    if not matches:
-        raise UsageError(f"{options.op} has no {noun} for the device {typed!r}{known_choices(devices)}")
-    return str(matches[0])
+    absence = f"{options.op} has no {noun} for the device {typed!r}{known_choices(devices)}"
+    return _only(matches, f"--device {typed!r}", absence)
 
 
-def _bucket(options: argparse.Namespace, names: dict[str, str]) -> str:
+def _bucket(options: argparse.Namespace, buckets: rows.BucketNames, items: Sequence[Entry | Pin]) -> str:
     """Spaces don't count, and the start of a name, or of its short form, will do if it ends with a shape or a word."""
 
     def words(name: str) -> list[str]:
         return one_line(name).replace(",", " ").split()
 
+    names = {buckets.of(item): rows.bucket_text(item) for item in items}
     typed = words(options.bucket)
     starting = sorted(n for n in names if typed and any(words(form)[: len(typed)] == typed for form in (n, names[n])))
     matches = [name for name in starting if name == options.bucket] or [n for n in starting if words(n) == typed]
-    matches = matches or starting
-    if len(matches) > 1:
-        raise UsageError(f"--bucket {options.bucket!r} fits several: {listing(matches)}")
-    if not matches:
-        raise UsageError(f"{options.op} has no bucket {options.bucket!r}{known_choices(names)}")
+    absence = f"{options.op} has no bucket {options.bucket!r}{known_choices(names)}"
+    return _only(matches or starting, f"--bucket {options.bucket!r}", absence)
+
+
+def _only(matches: list[str], option: str, absence: str) -> str:
+    if len(matches) != 1:
+        raise UsageError(f"{option} fits several: {listing(matches)}" if matches else absence)
     return matches[0]
 
 
@@ -170,8 +170,6 @@ def _with_partners(entries: list[Entry], of_op: list[Entry], device: str | None)
 
 def _devices_without(choice: Choice, op: str, entries: list[Entry]) -> list[str]:
     devices = sorted({entry.environment.device for entry in entries})
-    if len(devices) < 2:
-        return []
     return [d for d in devices if not KnownTactics(op, [e for e in entries if e.environment.device == d]).has(choice)]
 
 

@@ -17,7 +17,7 @@ from disttune.cli.report.results import read_result
 from disttune.cli.report.stragglers import judge_ranks
 from disttune.cli.report.text import elapsed, visible
 from disttune.cli.report.totals import totals_of
-from disttune.cli.rows import environment_text, pin_text, pinned_bucket_text
+from disttune.cli.rows import bucket_text, environment_text, pin_text
 
 _SCRIPTS = ("dom.js", "format.js", "data.js", "plot.js", "ranks.js", "tables.js", "op.js", "main.js")
 
@@ -36,7 +36,7 @@ def render(cache: Stored, name: str) -> str:
         environments=sorted({entry.environment for entry in entries}),
         last_tuned=_date(max((entry.tuned_at_us for entry in entries), default=0)),
         totals=totals_of(results),
-        pins=[(pin.op, pinned_bucket_text(pin), pin.device or "any", pin_text(pin)) for pin in pins.active()],
+        pins=[(pin.op, bucket_text(pin), pin.device or "any", pin_text(pin)) for pin in pins.active()],
         fields=fields,
         stragglers=[(field.environment, straggler) for field in fields for straggler in field.stragglers],
         data=data.replace("<", "\\u003c"),

@@ -74,11 +74,8 @@ def test_mistakes_are_explained_and_change_nothing(path):
     assert path.read_bytes() == before
 
 
-def test_a_list_too_long_for_the_file_is_checked_by_the_form_of_its_tactics(path):
+def test_a_tactic_of_a_list_too_long_for_the_file_is_accepted_with_a_note(path):
     saved(path, timed(tactic={"BLOCK": 16}, others=(), evidence={"listed": 128}))
-    assert "names no tactic {'BLOK': 16}. It has default; {'BLOCK': 16}" in refusal(
-        "pin", path, "linear", "{'BLOK': 16}"
-    )
     assert "doesn't show that the op has this tactic" in succeed("pin", path, "linear", "{'BLOCK': 64}").out
 
 
