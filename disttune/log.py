@@ -14,11 +14,13 @@ class Notices:
     def __init__(self) -> None:
         self._said: set[Hashable] = set()
 
+    def is_new(self, topic: Hashable) -> bool:
+        return topic not in self._said and len(self._said) < self.LIMIT
+
     def warn(self, topic: Hashable, message: str, *args: object) -> None:
-        if topic in self._said or len(self._said) >= self.LIMIT:
-            return
-        self._said.add(topic)
-        logger.warning(message, *args)
+        if self.is_new(topic):
+            self._said.add(topic)
+            logger.warning(message, *args)
 
     def said(self, topic: Hashable) -> None:
         """Another message has covered `topic`."""

@@ -17,9 +17,8 @@ from disttune.measure.local_launcher import LaunchSpec, LocalLauncher
 from disttune.measure.reports import CheckResult, Failure, FirstLaunches
 from disttune.measure.variants import Variants, built_inputs
 from disttune.serving.call import Call, Candidate
-from disttune.serving.listing import ListingRunner
 from disttune.serving.relisting import listed_candidates
-from disttune.spec import TunableRunner, TuningConfig
+from disttune.spec import TuningConfig
 from disttune.spec.space import Bucket, BucketSpace
 from disttune.timing.compiling import compiling_in_place, first_launches
 from disttune.verify.guard import Arguments
@@ -64,7 +63,7 @@ class BucketEvaluator:
         spec = LaunchSpec(call.op, runners, self.tactics, inputs, call.kwargs, config, call.device, rank, lockstep)
         self._call, self._inputs = call, inputs
         self._op, self._note = call.op, note
-        self._stateless = [name for name, runner in runners.items() if runner is spec.foreign]
+        self._stateless = call.names if call.traits.is_foreign else ()
         self._local = LocalLauncher(spec)
         self.guard, self.timer = self._local.guard, self._local.timer
         try:  # under the guard, as listing may write too
@@ -94,16 +93,12 @@ class BucketEvaluator:
         self._note(f"preparing the runners of {self._op!r}")
         self._local.prepare(runners)
 
-    def as_listed(self, runner: TunableRunner, tactic: Any) -> Any:
+    def as_listed(self, tactic: Any) -> Any:
         """Raises UnusablePick where serving, too, would see that the runner doesn't list `tactic`."""
-        return (
-            runner.as_listed(tactic, self._inputs, self._call.kwargs) if isinstance(runner, ListingRunner) else tactic
-        )
+        return self._call.traits.as_listed(tactic, self._inputs, self._call.kwargs)
 
     def named_default(self) -> list[Any]:
-        runner = self._call.runners[0]
-        names = runner.named_default(self._inputs, self._call.kwargs) if isinstance(runner, ListingRunner) else ()
-        return list(map(encode_tactic, names))
+        return list(map(encode_tactic, self._call.traits.named_default(self._inputs, self._call.kwargs)))
 
     def run_here(self, candidate: Candidate) -> Failure | None:
         """Run a pick once in this process, which will serve it."""

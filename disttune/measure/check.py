@@ -28,7 +28,7 @@ class BucketCheck:
     ) -> None:
         self._spec, self._variants, self._guard, self._at_launcher = spec, variants, guard, at_launcher
         self._family = spec.family_of
-        self._has_fallback = spec.foreign is None
+        self._has_fallback = not spec.traits.is_foreign
         self._elected: Candidate | None = None
         self._lists: dict[str, dict[Candidate, Any] | None] = {}
 
@@ -124,7 +124,7 @@ class BucketCheck:
     def _served(self, candidate: Candidate, names: Sequence[str]) -> Generator[tuple[str, Arguments], None, None]:
         for name in names:
             variant = self._variants.named[name]
-            if not variant.is_launched and (name in self._lists or self._spec.is_ready_made):
+            if not variant.is_launched and (name in self._lists or self._spec.traits.is_ready_made):
                 continue
             with self._guarded(variant) as arguments:
                 if arguments is None:

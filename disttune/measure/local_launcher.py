@@ -15,9 +15,9 @@ from disttune.log import describe_error
 from disttune.measure import crashes
 from disttune.measure.reports import CheckResult, Failure, name_any_of
 from disttune.serving.call import Candidate
-from disttune.serving.listing import ListingRunner
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
-from disttune.spec.runner import ForeignRunner, OwnRunner, wants_preparation
+from disttune.spec.runner import wants_preparation
+from disttune.spec.traits import Traits, traits_of
 from disttune.timing import DeviceLostError, Launch, Timer, make_timer
 from disttune.timing.base import device_loss_first
 from disttune.timing.locks import gpu_lock
@@ -48,29 +48,25 @@ class LaunchSpec(NamedTuple):
         return Candidate.of(next(iter(self.runners)), FALLBACK)
 
     @property
-    def foreign(self) -> ForeignRunner | None:
-        return next((runner for runner in self.runners.values() if isinstance(runner, ForeignRunner)), None)
-
-    @property
-    def is_ready_made(self) -> bool:
-        return all(isinstance(runner, OwnRunner) for runner in self.runners.values())
+    def traits(self) -> Traits:
+        return traits_of(next(iter(self.runners.values())))
 
     def tactic_of(self, candidate: Candidate) -> Any:
         return self.tactics[candidate] if candidate in self.tactics else decode_tactic(candidate.tactic)
 
     def family_of(self, candidate: Candidate) -> Hashable:
-        return candidate if self.foreign is None else self.foreign.family_of(self.tactic_of(candidate))
+        return self.traits.family_of(self.tactic_of(candidate)) if self.traits.is_foreign else candidate
 
     def guard(self, arguments: Arguments, outer: InputGuard | None = None) -> InputGuard:
-        addresses = () if self.foreign is None else self.foreign.integers()
-        return InputGuard(self.config, arguments, declares_all=self.is_ready_made, addresses=addresses, outer=outer)
+        declares_all, addresses = self.traits.is_ready_made, self.traits.integers()
+        return InputGuard(self.config, arguments, declares_all=declares_all, addresses=addresses, outer=outer)
 
     def rules(self, *, is_further: bool) -> Rules:
-        runner, check = next(iter(self.runners.values())), self.config.verify
-        checks_layout = isinstance(runner, ListingRunner) and runner.returns_to_program
-        matches = check if callable(check) else None
-        overwritable = frozenset(map(id, self.foreign.overwritable() if self.foreign else ()))
-        return Rules(matches, self.foreign is not None, self.is_ready_made, checks_layout, is_further, overwritable)
+        traits, matches = self.traits, self.config.verify if callable(self.config.verify) else None
+        overwritable = frozenset(map(id, traits.overwritable()))
+        return Rules(
+            matches, traits.is_foreign, traits.is_ready_made, traits.returns_to_program, is_further, overwritable
+        )
 
 
 class LocalLauncher:
@@ -81,11 +77,9 @@ class LocalLauncher:
         self.guard = spec.guard(self._arguments)
         self._randomness = RandomState(device)
         cold_l2, graph = config.use_cold_l2_cache, config.use_cuda_graph
-        runners = spec.runners.values()
-        rehearse = all(isinstance(runner, OwnRunner) and runner.is_repeatable for runner in runners)
-        if any(isinstance(runner, OwnRunner) and runner.waits_for_device for runner in runners):
+        rehearse, flush = spec.traits.is_repeatable, spec.traits.host_flush(spec.inputs)
+        if spec.traits.waits_for_device:
             device = torch.device("cpu")
-        flush = next((runner.host_flush(spec.inputs) for runner in runners if isinstance(runner, OwnRunner)), None)
         self.timer = watched(
             make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep, rehearse=rehearse, host_flush=flush)
         )
@@ -238,8 +232,7 @@ class LocalLauncher:
     def _run_on(self, candidate: Candidate, arguments: Arguments, others: Mapping[int, Any]) -> Any:
         if arguments is self._arguments:
             return self._launch(candidate)()
-        runner = self._spec.runners[candidate.runner]
-        runner = runner.with_arguments(others) if isinstance(runner, ForeignRunner) else runner
+        runner = self._spec.traits.with_arguments(others) or self._spec.runners[candidate.runner]
         return self._bound(runner, candidate, arguments)()
 
     def _launch(self, candidate: Candidate) -> Launch:
@@ -252,16 +245,15 @@ class LocalLauncher:
 
     def _bound(self, runner: TunableRunner, candidate: Candidate, arguments: Arguments) -> Launch:
         tactic = self._spec.tactic_of(candidate)
-        served = runner.as_served(arguments.inputs, tactic) if isinstance(runner, OwnRunner) else None
+        served = self._spec.traits.as_served(arguments.inputs, tactic)
         return served or functools.partial(_run, runner, arguments.inputs, tactic, arguments.kwargs)
 
     def _launch_at(self, candidate: Candidate, size: int) -> Launch | None:
         """Kept, since the timer rehearses only a launch that it has seen."""
         if (candidate, size) not in self._cut_launches:
             spec = self._spec
-            runner, tactic = spec.runners[candidate.runner], spec.tactics[candidate]
             try:
-                launch = runner.at_size(spec.inputs, tactic, size) if isinstance(runner, OwnRunner) else None
+                launch = spec.traits.at_size(spec.inputs, spec.tactics[candidate], size)
             except torch.OutOfMemoryError:  # cutting may copy, and the check isn't worth the user's call
                 launch = None
             if launch is not None and spec.device.type == "cuda":
@@ -283,8 +275,7 @@ class LocalLauncher:
 
     def _guard_captured(self) -> None:
         is_first, self._has_started = not self._has_started, True
-        runner = next(iter(self._spec.runners.values()))
-        if is_first and isinstance(runner, ListingRunner) and (variables := runner.variables()) is not None:
+        if is_first and (variables := self._spec.traits.variables()) is not None:
             launch = functools.partial(self._first_launch, self._spec.fallback, self._untimed)
             guard_captured(self.guard, variables, launch, always=self._spec.lockstep)
 
@@ -307,7 +298,7 @@ class LocalLauncher:
             except Exception:
                 raise
             except BaseException:  # abandoned for a compilation, perhaps after a write
-                if self._spec.foreign is None:  # a single kernel hasn't run yet
+                if not self._spec.traits.is_foreign:  # a single kernel hasn't run yet
                     self.guard.notice_writes()
                 raise
             again = functools.partial(self._untimed.first_launch, launch, self.guard.restore)

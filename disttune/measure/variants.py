@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from disttune.serving.call import Call, Candidate
 from disttune.serving.relisting import listed_candidates
 from disttune.spec.inputs import build_inputs
-from disttune.spec.runner import OwnRunner
 from disttune.spec.signature import extras_of, keyed_arguments, ordinary_floats
 from disttune.spec.space import Bucket, BucketSpace, Shapes, shapes_of
 from disttune.verify.guard import Arguments
@@ -66,7 +65,7 @@ class Variants:
 
     def listed(self, variant: Variant, arguments: Arguments) -> dict[Candidate, Any] | None:
         """None for a ready-made op, whose lists don't bind."""
-        if all(isinstance(runner, OwnRunner) for runner in self.call.runners):
+        if self.call.traits.is_ready_made:
             return None
         with contextlib.suppress(Exception):
             return listed_candidates(self.call, arguments, self._space.profile(variant.sizes))

@@ -13,11 +13,11 @@ from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_tra
 from disttune.integrations.compiler.modes import is_dual, never_traced
 from disttune.ops.fp8_runner import AUTO, CUBLAS, DEQUANTIZE, RUNNER, TRITON, default_tactic, prepare_pick
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
-from disttune.ops.served import REAL, choose, signature_of, suits_kernels
+from disttune.ops.served import REAL, can_repeat, signature_of, suits_kernels
 from disttune.ops.shortcut import Call, Shortcut
 from disttune.serving.lookup import Lookup
 from disttune.spec import FALLBACK, DynamicTensorSpec, TuningConfig
-from disttune.tuner import AutoTuner
+from disttune.tuner import CallSite
 
 OP_NAME = "disttune::bmm_fp8"
 
@@ -97,7 +97,7 @@ def _check_and_run(*call: Any) -> Tensor:
 
 def _report_no_gradient() -> bool:
     message = "%r has no gradient, but an operand requires one: detach it, or call it under torch.no_grad()"
-    AutoTuner.get()._state.notices.warn(("gradients", OP_NAME), message, OP_NAME)
+    _SITE.warn("gradients", message)
     return True
 
 
@@ -147,7 +147,8 @@ def _multiply(inputs: list[Any], call: tuple[Any, ...] | None = None) -> None:
         if torch._C._are_functorch_transforms_active():  # its tensors hide the addresses that cuBLAS's path checks
             tactic = DEQUANTIZE
         elif not transformed and suits_kernels(*tensors):
-            tactic, hit = choose(OP_NAME, RUNNER, _CONFIG, inputs)
+            hit = _SITE.choose(RUNNER, _CONFIG, inputs)
+            tactic = hit.tactic
             if call is not None:
                 _keep(hit, call, inputs)
         else:  # our kernels read memory as it is, so only torch's ops can take these
@@ -156,9 +157,9 @@ def _multiply(inputs: list[Any], call: tuple[Any, ...] | None = None) -> None:
         RUNNER.forward(inputs, tactic=tactic)
 
 
-def _keep(hit: Lookup | None, call: tuple[Any, ...], inputs: list[Any]) -> None:
+def _keep(hit: Lookup, call: tuple[Any, ...], inputs: list[Any]) -> None:
     a, _, a_scale, b_scale, _, out, _ = call
-    if hit is None:
+    if not can_repeat(hit):
         _SHORTCUT.prepare_in_warm_up(a)
     elif (
         _SHORTCUT.prepare(a)
@@ -205,6 +206,7 @@ class _InGraph(Op):
         pass
 
 
+_SITE = CallSite(OP_NAME)
 _SHORTCUT = Shortcut(OP_NAME, _look_up_and_run)
 _IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), _NAMES, positional=6)
 _REFERENCE = _IN_GRAPH.reference

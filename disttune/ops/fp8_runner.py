@@ -11,8 +11,8 @@ from torch.autograd.graph import increment_version
 from disttune.integrations.compiler.modes import never_traced
 from disttune.ops import native, tile_launch, tiles
 from disttune.ops.linear_runner import least_lead_of_product
+from disttune.ops.ready_made import ReadyMadeRunner
 from disttune.spec import FALLBACK
-from disttune.spec.runner import OwnRunner
 
 AUTO = "auto"
 CUBLAS = "cublas"
@@ -31,7 +31,7 @@ _PLAIN_SCALES = (1e-20, 1e20)  # a BLAS may scale an operand first, and it skips
 _BLOCK_ELEMENTS = 1 << 18  # a block of `b` stays in a core's cache from its conversion to its product
 
 
-class Fp8Runner(OwnRunner):
+class Fp8Runner(ReadyMadeRunner):
     """Takes `[a, b, a_scale, b_scale, out, backend]`, and writes the contiguous `out`."""
 
     version = 5  # Raise it when a tactic's code changes, since stored times then no longer hold.

@@ -14,10 +14,11 @@ from disttune.integrations.compiler import Op, call_in_graph, is_tracing, is_tra
 from disttune.integrations.compiler.modes import is_dual, may_be_recomputed
 from disttune.integrations.compiler.op import Formula
 from disttune.ops.linear_runner import CONFIG, RUNNER, Tactic, flattened, prepare_pick, run_pick, unflattened
-from disttune.ops.served import REAL, Hits, choose, signature_of, suits_kernels
+from disttune.ops.served import REAL, can_repeat, repeated_hit, signature_of, suits_kernels
 from disttune.ops.shortcut import Shortcut
 from disttune.serving.lookup import Lookup
 from disttune.spec import FALLBACK
+from disttune.tuner import CallSite
 
 OP_NAME = "disttune::linear"
 
@@ -51,9 +52,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _SHORTCUT.has_failed and (hit := _HITS.find(signature_of(x, weight, bias))):
-        is_torchs = hit.lookup.tactic == FALLBACK or not suits_kernels(x, weight, bias)
-        return F.linear(x, weight, bias) if is_torchs else run_pick(hit.lookup.tactic, x, weight, bias)
+    if _SHORTCUT.has_failed and (hit := repeated_hit(SITE, signature_of(x, weight, bias))):
+        is_torchs = hit.tactic == FALLBACK or not suits_kernels(x, weight, bias)
+        return F.linear(x, weight, bias) if is_torchs else run_pick(hit.tactic, x, weight, bias)
     operands = _operands(x, weight, bias)
     if operands is None:
         return F.linear(x, weight, bias)
@@ -65,8 +66,9 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     # Trial runs must not grow the caller's graph.
     inputs = [t if t is None else t.detach() for t in operands] if needs_grad else operands
-    tactic, lookup = choose(OP_NAME, RUNNER, CONFIG, inputs)
-    if lookup is not None:
+    lookup = SITE.choose(RUNNER, CONFIG, inputs)
+    tactic = lookup.tactic
+    if can_repeat(lookup):
         _keep(lookup, x, weight, bias)
     else:
         _SHORTCUT.prepare_in_warm_up(x)
@@ -80,8 +82,8 @@ def _look_up_and_run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _keep(hit: Lookup, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     signature = signature_of(x, weight, bias)
     if not _SHORTCUT.prepare(x):
-        if signature is not None and not _could_use_tf32(weight):
-            _HITS.keep(signature, hit, RUNNER)
+        if not _could_use_tf32(weight):
+            SITE.keep(signature, hit)
     elif hit.tactic == FALLBACK or (hit.tactic == RUNNER.default_equivalent and signature is None):
         # Torch's call is right for autograd and autocast too.
         if F.linear is torch._C._nn.linear:  # a patch would outlive its removal
@@ -188,6 +190,6 @@ class _InGraph(Op):
 
 
 _SHORTCUT = Shortcut(OP_NAME, _look_up_and_run)
-_HITS = Hits(OP_NAME)  # in its place, where it can't be built
+SITE = CallSite(OP_NAME)  # it keeps the hits where the shortcut can't be built
 _IN_GRAPH = _InGraph(OP_NAME, str(RUNNER.version), ("x", "weight", "bias"), positional=3)
 _REFERENCE = _IN_GRAPH.reference

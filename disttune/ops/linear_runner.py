@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disttune.ops import linear_cpu, native, tile_launch, tiles
+from disttune.ops.ready_made import ReadyMadeRunner
 from disttune.spec import (
     FALLBACK,
     DynamicTensorSpec,
@@ -17,7 +18,6 @@ from disttune.spec import (
     get_power_of_2_num_tokens_buckets,
     next_positive_power_of_2,
 )
-from disttune.spec.runner import OwnRunner
 
 MAX_ROWS = 4096  # By here the product is compute-bound, and more rows rarely change the winner.
 _MEMORY_BOUND_ROWS = 64
@@ -26,7 +26,7 @@ _PADDED_ROWS = 32
 Tactic = int | linear_cpu.Tactic | tiles.Tile
 
 
-class LinearRunner(OwnRunner):
+class LinearRunner(ReadyMadeRunner):
     """Takes `[x, weight, bias]`: two matrices, and a vector or None. Every tactic is right for any number of rows."""
 
     version = 5  # Raise it when a tactic's code changes, since stored times then no longer hold.

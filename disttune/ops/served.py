@@ -1,16 +1,13 @@
 """Repeated hits. An op's checks and lookup cost microseconds, so a plain call that it has seen before skips them."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from disttune.integrations.compiler import is_tracing, is_transformed
 from disttune.serving.lookup import Lookup
-from disttune.serving.memo import call_signature, remember
-from disttune.spec import TunableRunner, TuningConfig
-from disttune.tuner import AutoTuner
+from disttune.tuner import AutoTuner, CallSite
 
 REAL = (Tensor, torch.nn.Parameter)
 
@@ -43,42 +40,12 @@ def signature_of(*operands: Tensor | None) -> Hashable:
     return signature
 
 
-def choose(
-    op: str, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
-) -> tuple[Any, Lookup | None]:
-    """The tactic that `choose_one` gives, and its lookup if that can serve the same call again."""
-    tuner = AutoTuner.get()
-    _, tactic = tuner.choose_one(op, [runner], config, inputs, **kwargs)
-    if tuner.is_tuning_mode:
-        return tactic, None
-    lookup = config._lookups.get(call_signature(op, [runner], config, inputs, kwargs))
-    return tactic, lookup if lookup is not None and lookup.miss is None and lookup.is_settled else None
+def can_repeat(lookup: Lookup) -> bool:
+    """While tuning, every call goes the long way, since an op may have more to tune than its own lookup shows."""
+    return lookup.miss is None and lookup.is_settled and not AutoTuner.get().is_tuning_mode
 
 
-class Hit(NamedTuple):
-    lookup: Lookup
-    runner: Any
-
-
-class Hits:
-    def __init__(self, op: str) -> None:
-        self._op = op
-        self._known: dict[Hashable, Hit] = {}
-
-    def find(self, signature: Hashable) -> Hit | None:
-        """What it finds is counted."""
-        if (hit := self._known.get(signature)) is None or not (tuner := AutoTuner.get())._still_holds(hit.lookup):
-            return None
-        tuner._count(self._op, hit.lookup)
-        return hit
-
-    def choose(
-        self, signature: Hashable, runner: TunableRunner, config: TuningConfig, inputs: list[Any], **kwargs: Any
-    ) -> Any:
-        tactic, lookup = choose(self._op, runner, config, inputs, **kwargs)
-        if signature is not None and lookup is not None:
-            self.keep(signature, lookup, runner)
-        return tactic
-
-    def keep(self, signature: Hashable, hit: Lookup, runner: TunableRunner) -> None:
-        remember(self._known, signature, Hit(hit, runner))
+def repeated_hit(site: CallSite, signature: Hashable) -> Lookup | None:
+    if (hit := site.find(signature)) is not None:
+        site.count(hit)
+    return hit

@@ -41,7 +41,7 @@ class Shortcut:
 
     def prepare_in_warm_up(self, sample: Tensor) -> None:
         """So that the first request doesn't wait for a compiler."""
-        if (tuner := AutoTuner.get()).is_tuning_mode and not tuner._state.ops_in_progress:
+        if (tuner := AutoTuner.get()).is_tuning_mode and not tuner.state.ops_in_progress:
             self.prepare(sample)
 
     def keep(self, operands: tuple[Any, ...], hit: Lookup, run: Call, veto: Callable[[], bool] | None = None) -> None:
@@ -50,7 +50,7 @@ class Shortcut:
         tuner = AutoTuner.get()
         self._references.update({id(value): value for value in operands if type(value) is weakref.ref})
         self._module.keep(operands, run, veto, tuner.stats.of(self._op))
-        if not tuner._still_holds(hit):  # another thread was quicker
+        if hit.generation is not tuner.state.table.generation:  # another thread was quicker
             self._module.forget()
 
     def _build(self, sample: Tensor) -> None:

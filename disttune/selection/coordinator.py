@@ -12,21 +12,17 @@ from disttune.comm.errors import list_by_state
 from disttune.measure.budget import Deadline
 from disttune.measure.reports import BucketInfo, Failure, Outcome
 from disttune.selection.evidence import evidence_of
-from disttune.selection.group_race import ANY_GAIN, GroupRace, LeadCheck, MinGain, joint_check
+from disttune.selection.group_race import GroupRace, LeadCheck, joint_check
 from disttune.selection.participant import Participant
 from disttune.selection.rank_group import RankGroup
 from disttune.selection.scheduler import ParallelScheduler
 from disttune.selection.small_size_check import SmallSizeCheck
 from disttune.serving.call import Candidate
 from disttune.spec import DistributedTuningStrategy
-from disttune.spec.runner import OwnRunner
 from disttune.spec.space import Bucket
 from disttune.verify.state import CannotRestoreError
 
 OUT_OF_TIME = "the budget ran out"
-
-# What a sample leaves out of a ready-made op: its neighbours in a CUDA graph, or the host's checks before a pick.
-_OWN_MARGINS = {"cuda": MinGain(0.7, 0.03), "cpu": MinGain(1.0, 0.03)}
 
 
 class OpenBucket(NamedTuple):
@@ -147,19 +143,14 @@ class Coordinator:
         """A ready-made op's default gives way on stricter terms than a user's."""
         call, lockstep = self.participant.call, self.participant.lockstep
         race = functools.partial(GroupRace, self._rank_group, self.deadline, default, lockstep=lockstep)
-        if default is None or not isinstance(runner := call.runners[0], OwnRunner):
+        if default is None or not call.traits.is_ready_made:
             return race()
-        default_equivalent = Candidate.of(call.names[0], runner.default_equivalent)
+        default_equivalent = Candidate.of(call.names[0], call.traits.default_equivalent)
         return race(
-            margin=self._margin(runner, bucket),
+            margin=call.traits.min_gain(bucket, call.device.type),
             default_equivalent=default_equivalent,
             keeps_lead=self._small_size_check(bucket, default),
         )
-
-    def _margin(self, runner: OwnRunner, bucket: Bucket) -> MinGain:
-        device = self.participant.call.device.type
-        margin = _OWN_MARGINS.get(device, ANY_GAIN)
-        return margin._replace(share=max(margin.share, runner.least_lead(bucket, device)))
 
     def _small_size_check(self, bucket: Bucket, default: Candidate) -> LeadCheck | None:
         if len(bucket) != 1:

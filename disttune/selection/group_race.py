@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from disttune.comm import DistributedError, name_ranks
 from disttune.measure.budget import Deadline
@@ -13,14 +13,7 @@ from disttune.search import Measurement, Race
 from disttune.search.budget import run_within
 from disttune.selection.rank_group import RankGroup
 from disttune.serving.call import Candidate
-
-
-class MinGain(NamedTuple):
-    """By how much the default must be beaten, beyond the error of the two times."""
-
-    us: float
-    share: float
-
+from disttune.spec.traits import MinGain
 
 ANY_GAIN = MinGain(0.0, 0.0)
 

@@ -6,7 +6,6 @@ from disttune.cache.launch_notes import Note
 from disttune.comm import Apart, Channel, DistributedError, Together
 from disttune.comm.errors import list_by_state
 from disttune.selection.participant import Participant
-from disttune.selection.shares import SharingRunner
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.identity import digest
 from disttune.spec.space import Bucket
@@ -50,8 +49,7 @@ def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None
     kind = "collective" if participant.lockstep else participant.strategy.name
     doing = f"tuning {call.op!r} ({kind}, {len(participant.space.current)} dynamic)"
     rendezvous, current = scope.session.rendezvous(call.config), participant.space.current
-    sharing = call.runners[0] if isinstance(call.runners[0], SharingRunner) else None
-    share = None if sharing is None else sharing.share_of(call.inputs, **call.kwargs)
+    share = call.traits.share_of(call.inputs, call.kwargs)
     # Members from outside the job have read other files, and must still skip the same suspects.
     log, table = scope.session.crashes, scope.state.table
     history = _History(log.notes_on(call), table.only_keeps(call.op))
@@ -60,9 +58,8 @@ def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None
     log.known.update(*(theirs.deaths for theirs in histories))
     if is_cleared := all(theirs.is_cleared for theirs in histories):
         table.drop_kept(call.op)
-    if sharing is not None:
-        shares = (theirs for _, _, theirs, *_ in together.notes)
-        sharing.check_shares(dict(zip(together.channel.members, shares, strict=True)))
+    shares = (theirs for _, _, theirs, *_ in together.notes)
+    call.traits.check_shares(dict(zip(together.channel.members, shares, strict=True)))
     if participant.lockstep and call.config.uniform:
         currents = (theirs for _, theirs, *_ in together.notes)
         _check_uniform(call.op, dict(zip(together.channel.members, currents, strict=True)))

@@ -7,10 +7,10 @@ from disttune.cache.text import one_line
 from disttune.measure.bucket_evaluator import BucketEvaluator
 from disttune.measure.reports import Failure
 from disttune.serving.call import Call, Candidate, LookupKey
-from disttune.serving.listing import UnusablePick
 from disttune.serving.pins import check_validity, mark_of, pick_of, refusal
 from disttune.session.scope import Scope
 from disttune.spec import OptimizationProfile
+from disttune.spec.traits import UnusablePick
 
 
 class PinCheck:
@@ -36,7 +36,7 @@ class PinCheck:
         try:
             index, tactic = pick_of(pin, self._call.identities)
             runner = self._call.runners[index]
-            tactic = tactic if evaluator is None else evaluator.as_listed(runner, tactic)
+            tactic = tactic if evaluator is None else evaluator.as_listed(tactic)
             check_validity(lambda: runner.is_valid(tactic, profile.get_opt_shapes()), tactic)
         except UnusablePick as error:
             self._refuse(lookup_key, pin, str(error))

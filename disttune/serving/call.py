@@ -10,9 +10,9 @@ from disttune.cache.tactics import without_modules
 from disttune.serving.environment import device_of, environment_of
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.identity import digest, identities_of, stable_text
-from disttune.spec.runner import OwnRunner
 from disttune.spec.signature import extras_of, inputs_text, options_text
 from disttune.spec.space import Bucket, BucketSpace, shapes_of
+from disttune.spec.traits import traits_of
 
 LookupKey = tuple[Key, Environment, int | None]  # the last is the size of a collective op's group
 
@@ -67,6 +67,7 @@ class Call:
             raise TypeError(f"inputs must be a list, not {type(inputs).__name__}")
         self.op, self.runners, self.config, self.inputs, self.kwargs = op, runners, config, inputs, kwargs
         self.identities = identities_of(runners)
+        self.traits = traits_of(runners[0])
         self.shapes = shapes_of(inputs)
         self.device = device_of((*inputs, *kwargs.values()))
         self.environment = environment_of(self.device)
@@ -78,7 +79,7 @@ class Call:
 
     def key(self, space: BucketSpace, bucket: Bucket) -> Key:
         shapes = space.key_shapes(bucket)
-        inputs = inputs_text(self.config, self.inputs, shapes, takes_gaps=isinstance(self.runners[0], OwnRunner))
+        inputs = inputs_text(self.config, self.inputs, shapes, takes_gaps=self.traits.is_ready_made)
         return Key(self.op, tuple(sorted(self.identities)), shapes, inputs, self._options)
 
     @functools.cached_property

@@ -10,7 +10,7 @@ import torch
 from disttune.cache import Entry, Key, Shapes, decode_tactic
 from disttune.serving.call import Call, LookupKey, versions_of
 from disttune.serving.environment import is_local, local_environment
-from disttune.serving.listing import ListingRunner, UnusablePick
+from disttune.serving.memo import remember
 from disttune.serving.miss_reasons import NO_ENTRY
 from disttune.serving.pins import check_validity, mark_of, pick_of, refusal
 from disttune.serving.relisting import Relister
@@ -18,11 +18,10 @@ from disttune.serving.stats import MissCount
 from disttune.serving.table import EntryTable, lookup_key_of
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.identity import identities_of
-from disttune.spec.runner import OwnRunner
 from disttune.spec.signature import keyed_arguments, ordinary_floats
 from disttune.spec.space import Bucket, BucketSpace
+from disttune.spec.traits import UnusablePick, traits_of
 
-_MAX_VALIDITY_ANSWERS = 4096
 _NOT_AGREED = "its group hasn't agreed on it: load the cache with autotune() on all ranks"
 
 
@@ -43,7 +42,9 @@ class Lookup:
     lookup_keys: tuple[LookupKey, ...] = ()  # where a miss looked
     miss_count: MissCount | None = None
     space: BucketSpace | None = None  # not kept when the lookup is remembered: it refers to the config
-    is_settled: bool = False  # nothing is left to tune for this call, as long as `generation` lasts
+    is_settled: bool = True  # it holds for all calls with its signature, as long as `generation` lasts
+    prepared: Any = None  # a front's own: see `CallSite.keep`
+    replayed_runner: TunableRunner | None = None  # it needn't be among the call's
 
 
 class _View(NamedTuple):
@@ -116,12 +117,8 @@ class Resolver:
         """`name` stands for the runner and the tactic."""
         if type(runner).is_valid is TunableRunner.is_valid:
             return True
-        question = type(runner), name, shapes
-        answer = self._validity.get(question)
-        if answer is None:
-            if len(self._validity) >= _MAX_VALIDITY_ANSWERS:
-                self._validity.clear()
-            answer = self._validity[question] = bool(runner.is_valid(tactic, shapes))
+        if (answer := self._validity.get(question := (type(runner), name, shapes))) is None:
+            remember(self._validity, question, answer := bool(runner.is_valid(tactic, shapes)))
         return answer
 
     def _roundings(self, op: str, forced: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -155,10 +152,11 @@ class Resolver:
 
     def _measured_pick(self, entry: Entry, lookup: Lookup, space: BucketSpace, question: _Question) -> tuple[int, Any]:
         runners, identities, call, config, group, _ = question
+        traits = traits_of(runners[0])
         if is_unchecked(entry, config):
             raise UnusablePick("its pick was never checked against the default: tune it again")
         if entry.runner_versions != versions_of(runners, identities):
-            changed = "its code" if isinstance(runners[0], ListingRunner) else "the version of a runner"
+            changed = "its code" if traits.knows_its_list else "the version of a runner"
             raise UnusablePick(f"changed candidates: {changed} has changed since it was tuned")
         if entry.group_size is not None and not self._table.is_accepted(entry, group):
             raise UnusablePick(_NOT_AGREED)
@@ -166,28 +164,28 @@ class Resolver:
             raise UnusablePick(f"changed candidates: the call doesn't have its pick's runner, {entry.runner}")
         index = identities.index(entry.runner)
         runner = runners[index]
-        if isinstance(runner, ListingRunner) and runner.fixed_listing() not in (None, *entry.candidates.values()):
+        if traits.fixed_listing() not in (None, *entry.candidates.values()):
             raise UnusablePick("changed candidates: its list of tactics has been edited since it was tuned")
         try:
             tactic = decode_tactic(entry.tactic)
         except LookupError as error:
             raise UnusablePick(f"changed candidates: {error}") from None
-        if call is not None and isinstance(runner, ListingRunner):
+        if call is not None:
             try:
-                runner.as_listed(tactic, call.inputs, call.kwargs)
+                traits.as_listed(tactic, call.inputs, call.kwargs)
             except UnusablePick as error:
                 raise UnusablePick(f"changed candidates: its pick was {tactic!r}, but {error}") from None
         if not self._is_valid(runner, tactic, lookup.shapes, (entry.runner, entry.tuning_id, repr(entry.tactic))):
             raise UnusablePick(f"is_valid refused the bucket's pick, {tactic!r}")
         if call is not None and not runner.validate_tactic(list(call.inputs), tactic):
             raise UnusablePick(f"validate_tactic refused the bucket's pick, {tactic!r}")
-        if isinstance(runner, ListingRunner | OwnRunner) or (index, entry.tactic) == (0, FALLBACK):
+        if traits.knows_its_list or traits.is_ready_made or (index, entry.tactic) == (0, FALLBACK):
             return index, tactic
         floats = () if call is None else tuple(ordinary_floats(keyed_arguments(config, call.inputs, call.kwargs)))
         # Tuning saw one shape of a tensor that isn't in the key.
         unkeyed = () if call is None else tuple(v.shape for v in call.kwargs.values() if isinstance(v, torch.Tensor))
         if not (has_one_list := entry.evidence.one_list) and floats:
-            lookup.generation = object()  # it isn't remembered, as other floats have the same signature
+            lookup.is_settled = False  # other floats have the same signature
         elif not unkeyed and (
             space.sizes == space.current or (has_one_list and (call is None or _was_tried_for(entry, space)))
         ):
@@ -217,8 +215,8 @@ class Resolver:
                 raise UnusablePick(failure)
             index, tactic = pick_of(pin, question.identities)
             runner, call = question.runners[index], question.call
-            if call is not None and isinstance(runner, ListingRunner):
-                tactic = runner.as_listed(tactic, call.inputs, call.kwargs)
+            if call is not None:
+                tactic = call.traits.as_listed(tactic, call.inputs, call.kwargs)
             name = question.identities[index], versions_of(question.runners, question.identities), pin.precedence
             check_validity(lambda: self._is_valid(runner, tactic, lookup.shapes, name), tactic)
             if call is not None:

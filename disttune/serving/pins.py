@@ -7,7 +7,7 @@ from disttune.cache import Pin, Pins, decode_tactic, describe_tactic
 from disttune.cache.pins import runners_called
 from disttune.log import describe_error
 from disttune.serving.call import LookupKey
-from disttune.serving.listing import UnusablePick
+from disttune.spec.traits import UnusablePick
 
 
 class PinTable:

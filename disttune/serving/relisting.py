@@ -8,12 +8,12 @@ import torch
 from disttune.cache import Entry
 from disttune.log import describe_error
 from disttune.serving.call import Call, Candidate
-from disttune.serving.listing import UnusablePick
 from disttune.serving.memo import remember
 from disttune.spec import OptimizationProfile
 from disttune.spec.inputs import hooked_inputs
 from disttune.spec.runner import listing_kwargs
 from disttune.spec.space import BucketSpace
+from disttune.spec.traits import UnusablePick
 from disttune.verify.guard import Arguments
 from disttune.verify.randomness import without_draws
 from disttune.verify.scope import apart_from_caller

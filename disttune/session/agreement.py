@@ -76,7 +76,9 @@ class Agreement:
         objection = self.vote(call.op, None if is_default else own, comm, group)
         if objection is None or (is_default and lookup.miss is not None):
             return lookup
-        return Lookup(lookup.generation, lookup.shapes, miss=objection, lookup_keys=lookup.lookup_keys)
+        return Lookup(
+            lookup.generation, lookup.shapes, miss=objection, lookup_keys=lookup.lookup_keys, is_settled=False
+        )
 
 
 class _Vote:

@@ -1,9 +1,8 @@
 """One `autotune` block on one rank: its settings, and what it has settled so far."""
 
 import contextlib
-import os
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from disttune.cache import Entry
 from disttune.log import Notices
@@ -68,35 +67,3 @@ class Scope:
     def stamp_after(earlier_us: int) -> int:
         """The newer entry wins in the file, so a replacement must look newer even if the clocks disagree."""
         return max(time.time_ns() // 1000, earlier_us + 1)
-
-
-@contextlib.contextmanager
-def open_scope(
-    state: TunerState,
-    stack: list[Scope],
-    settings: Settings,
-    path: str | os.PathLike[str] | None,
-    must_be_sound: bool,
-) -> Iterator[Scope]:
-    outer = stack[-1] if stack else None
-    tuning = next((scope.session for scope in reversed(stack) if scope.session.tunes), None)
-    with contextlib.ExitStack() as exits:
-        if tuning is not None and path is None:
-            # Not collective, so that a library may open a block on some ranks of a job that is already tuning.
-            session = tuning
-        else:
-            session = Session(state, settings.tune, path, tuning, must_be_sound=must_be_sound)
-            settings = exits.enter_context(session.opened(settings))
-        scope = Scope(state, session, settings, outer)
-        exits.enter_context(scope.cleanups)
-        stack.append(scope)
-        exits.callback(_leave, state, stack, scope)
-        state.table.invalidate()  # sizes may round differently in here
-        yield scope
-
-
-def _leave(state: TunerState, stack: list[Scope], scope: Scope) -> None:
-    if scope in stack:  # not in a forked child
-        stack.remove(scope)
-    scope.session.lone.given_up |= scope.given_up
-    state.table.invalidate()

@@ -10,6 +10,7 @@ from disttune.log import Notices
 from disttune.serving.call import Call
 from disttune.serving.lookup import Lookup
 from disttune.serving.miss_log import MissLog
+from disttune.serving.miss_reasons import MissExplainer
 from disttune.serving.stats import Statistics
 from disttune.serving.table import EntryTable
 from disttune.session.agreement import Agreement
@@ -25,6 +26,7 @@ def no_progress(op: str, done: int, total: int) -> None:
 class TunerState:
     def __init__(self) -> None:
         self.table = EntryTable()
+        self.explainer = MissExplainer(self.table)
         self.stats = Statistics()
         self.notices = Notices()
         self.agreement = Agreement(self.notices)
@@ -37,7 +39,7 @@ class TunerState:
 
     def attach(self, mapping: Mapping, comm: Communicator) -> None:
         self.comm = comm
-        self._group = tuple(comm.processes[rank] for rank in tensor_parallel_group(mapping))
+        self.group = tuple(comm.processes[rank] for rank in tensor_parallel_group(mapping))
         self.table.invalidate()
 
     def agreed(
@@ -66,4 +68,4 @@ class TunerState:
         """The processes that tune an op together."""
         if isinstance(config.comm, Peers):
             return config.comm.processes(self.comm)
-        return self._group if config.comm is None else self.comm_of(config).processes
+        return self.group if config.comm is None else self.comm_of(config).processes

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,59 +84,6 @@ class TunableRunner(ABC):
         The answer is remembered, so it mustn't depend on the tensors' values.
         """
         return True
-
-
-class ForeignRunner(TunableRunner):
-    """Launches a kernel that wasn't written for disttune, and so declares nothing.
-
-    It may write any argument, however large, and an integer one may be a lock. A launch keeps no state.
-    It has no fallback: one of its tactics is the reference.
-    """
-
-    @abstractmethod
-    def with_arguments(self, others: Mapping[int, Any]) -> "ForeignRunner":
-        """The same launch, with each tensor whose id is in `others` exchanged."""
-
-    @abstractmethod
-    def integers(self) -> list[int]:
-        """Its integer arguments, which may be addresses."""
-
-    @abstractmethod
-    def overwritable(self) -> list[Any]:
-        """The arguments that its author says it may overwrite, which may be outputs or workspaces."""
-
-    @abstractmethod
-    def family_of(self, tactic: Any) -> Hashable:
-        """Equal for tactics that differ only in how they are scheduled, and so tend to be right or wrong together."""
-
-
-class OwnRunner(TunableRunner):
-    """The runner of a ready-made op, which knows how it is best timed. Torch's call gives way only by a margin.
-
-    It writes only what its config declares, and its tactics are right for any strides and any size in their bucket.
-    """
-
-    is_repeatable = False  # two launches give what one does, so a sample can be rehearsed
-    waits_for_device = False  # then the host's work is part of its time, and a gate would hide that
-    default_equivalent: Any = (
-        FALLBACK  # a tactic that only reaches the default's routine sooner, and so needs no margin
-    )
-
-    def host_flush(self, inputs: list[Any]) -> Callable[[], object] | None:
-        """What leaves the CPU's caches as a call in a model finds them. It runs before each sample."""
-        return None
-
-    def least_lead(self, bucket: tuple[int, ...], device_type: str) -> float:
-        """The share by which a lead may shrink between its timing and its use. A smaller lead isn't trusted."""
-        return 0.0
-
-    def as_served(self, inputs: list[Any], tactic: Any) -> Callable[[], Any] | None:
-        """The launch to time, where a repeated hit costs more or less than `forward`."""
-        return None
-
-    def at_size(self, inputs: list[Any], tactic: Any, size: int) -> Callable[[], Any] | None:
-        """The launch to time with the bucketed dimension cut to `size`. None trusts a lead for the whole bucket."""
-        return None
 
 
 def attributes_of(value: object) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def autotune(
     if path is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
         raise TypeError(f"cache_path must be a path, not {path!r}")
     settings = checked_settings(tune_mode, strategy, budget_s, skip_ops, retune, tuning_buckets, strict)
-    with AutoTuner.get()._open(settings, path):
+    with AutoTuner.get().scopes.open(settings, path):
         yield
 
 

@@ -44,11 +44,11 @@ class CannotCheck(Exception):
 
 class Rules(NamedTuple):
     matches: Matches | None = None  # the op's own judge
-    is_foreign: bool = False  # see ForeignRunner
+    is_foreign: bool = False  # see Traits
     declares_writes: bool = False
     checks_layout: bool = False
     is_further: bool = False  # the candidate has passed on other arguments, which could tell right from wrong
-    overwritable: frozenset[int] = frozenset()  # by id: see ForeignRunner
+    overwritable: frozenset[int] = frozenset()  # by id: see Traits
 
 
 class Verifier:

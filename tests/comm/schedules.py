@@ -97,7 +97,7 @@ class _Rank:
         comm = node.connect(schedule.tp_size, schedule.size // schedule.tp_size)
         tuner.setup_distributed_state(comm.mapping, comm)
         self._phase = "entering"
-        with tuner._open(Settings(), path):
+        with tuner.scopes.open(Settings(), path):
             self._phase = "tuning"
             for number, strategy in enumerate(schedule.strategies):
                 node.on_step()

@@ -22,7 +22,7 @@ def test_the_rounds_for_a_bucket_dont_grow_with_the_ranks(strategy):
     def program(node):
         tuner, mailbox = attached(node), node.comm.mailbox
         with (
-            tuner._open(Settings(strategy=DistributedTuningStrategy(strategy)), None),
+            tuner.scopes.open(Settings(strategy=DistributedTuningStrategy(strategy)), None),
             mock.patch.object(mailbox, "wait", wraps=mailbox.wait) as wait,
         ):
             assert Op({tactic: 1.5**tactic for tactic in range(12)}).pick(tuner=tuner) == 0
@@ -37,7 +37,7 @@ def test_the_rounds_for_a_bucket_dont_grow_with_the_ranks(strategy):
 def test_only_the_first_miss_waits_out_the_grace_period_for_an_absent_rank():
     def program(node):
         tuner = attached(node)
-        with tuner._open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
+        with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             if node.rank == 2:
                 return node.work(5)
             times = [node.world.now]
@@ -54,7 +54,7 @@ def test_only_the_first_miss_waits_out_the_grace_period_for_an_absent_rank():
 def test_a_rank_that_read_an_announcement_and_then_left_turns_it_away():
     def program(node):
         tuner = attached(node)
-        with tuner._open(Settings(), None):
+        with tuner.scopes.open(Settings(), None):
             node.work(0.1 * node.rank)
             strategy = DistributedTuningStrategy.PARALLEL if node.rank else DistributedTuningStrategy.MERGE
             Op(favouring(1), f"op{node.rank}", distributed_tuning_strategy=strategy).pick(tuner=tuner)
@@ -68,7 +68,7 @@ def test_a_rank_that_is_stuck_in_a_launch_is_named_in_the_end():
     def program(node):
         tuner = attached(node)
         op = Op(favouring(1), hook=lambda tactic, x: node.work(15 * TIMEOUT_S * (node.rank == 1 and tactic == 2)))
-        with tuner._open(Settings(strategy=DistributedTuningStrategy.MERGE), None):
+        with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.MERGE), None):
             op.pick(tuner=tuner)
 
     for error in World(3).run(program):
@@ -84,7 +84,7 @@ def test_ranks_tune_together_again_after_work_on_rank_0_only(after_s):
 
     def program(node):
         tuner, shared = attached(node), Op(favouring(2), "shared")
-        with tuner._open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
+        with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             if node.rank == 0:
                 Op(favouring(1), "private").pick(tuner=tuner)
                 finished.append(node.world.now)
@@ -103,7 +103,7 @@ def test_ranks_tune_together_again_after_work_on_rank_0_only(after_s):
 def test_another_op_never_costs_the_grace_period(size, later_s):
     def program(node):
         tuner = attached(node)
-        with tuner._open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
+        with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             node.work(later_s * (node.rank == 0))
             started = node.world.now
             Op(favouring(1), "op" if node.rank else "other").pick(tuner=tuner)
@@ -121,7 +121,7 @@ def test_a_rank_that_waits_for_a_slow_one_is_waited_for(launch_s):
     def program(node):
         tuner, comm, slow_launches = AutoTuner(), node.connect(tp_size=2, pp_size=2), []
         tuner.setup_distributed_state(comm.mapping, comm)
-        with tuner._open(Settings(), None):
+        with tuner.scopes.open(Settings(), None):
             for name in "abc" if node.rank == 3 else "":
                 slow_launches.append(launch_s)
                 slow = Op(favouring(1), name, hook=lambda *_: node.work(slow_launches.pop() if slow_launches else 0))
@@ -141,7 +141,7 @@ def test_ranks_that_wait_for_each_other_at_different_steps_find_out_at_once(size
     def program(node):
         tuner = attached(node)
         node.comm.mailbox.timeout_s = 600
-        with tuner._open(Settings(strategy=DistributedTuningStrategy.MERGE), None):
+        with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.MERGE), None):
             if node.rank in in_barrier:
                 node.comm.barrier()
             elif elsewhere == "merge":
@@ -159,7 +159,7 @@ def test_a_forgiving_op_gives_way_to_a_barrier():
     def program(node):
         tuner = attached(node)
         node.comm.grace_s = 0.8 * TIMEOUT_S
-        with tuner._open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
+        with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             pick = Op(favouring(1)).pick(tuner=tuner) if node.rank else None
             node.comm.barrier()
             return pick

@@ -3,7 +3,9 @@ import torch
 
 from disttune.ops import linear_cpu
 from disttune.ops.linear_op import OP_NAME
+from disttune.serving.lookup import Lookup
 from disttune.tuner import AutoTuner
+from disttune.tuner.chooser import Chooser
 
 
 @pytest.fixture
@@ -29,12 +31,12 @@ def pick(monkeypatch, on_any_rows):
     def pick(tactic):
         lookups = []
 
-        def choose_one(self, op, runners, config, inputs):
+        def choose(self, op, runners, config, inputs, kwargs):
             assert op == OP_NAME == "disttune::linear"
             lookups.append(inputs)
-            return runners[0], tactic
+            return Lookup(None, (), tactic=tactic, is_settled=False)
 
-        monkeypatch.setattr(AutoTuner, "choose_one", choose_one)
+        monkeypatch.setattr(Chooser, "choose", choose)
         return lookups
 
     return pick

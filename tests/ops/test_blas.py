@@ -57,7 +57,7 @@ def test_it_takes_the_defaults_place_unless_it_is_slower_by_3_percent(tuner, mon
     Clock.install(monkeypatch.setattr)
     with disttune.autotune():
         linear(*operands(8, 8, 8))
-    assert [entry.tactic for entry in tuner._state.table.in_use()] == [pick] * 4
+    assert [entry.tactic for entry in tuner.state.table.in_use()] == [pick] * 4
 
 
 def test_a_call_that_needs_gradients_runs_torchs_own_and_skips_the_lookup(tuner, monkeypatch):
@@ -67,7 +67,7 @@ def test_a_call_that_needs_gradients_runs_torchs_own_and_skips_the_lookup(tuner,
     with disttune.autotune():
         linear(x, weight)
     first = linear(x, weight)
-    monkeypatch.setattr(type(tuner), "choose_one", None)
+    monkeypatch.setattr(type(tuner.chooser), "choose", None)
     assert {y.grad_fn.name() for y in (first, linear(x, weight))} == {F.linear(x, weight).grad_fn.name()}
 
 

@@ -216,7 +216,7 @@ def test_many_rows_need_a_larger_lead_on_the_cpu(tuner, monkeypatch):
     Clock.install(monkeypatch.setattr)
     with disttune.autotune():
         linear(*operands(128, 8, 8))
-    picks = {entry.key.shapes[0][0]: entry.tactic for entry in tuner._state.table.in_use()}
+    picks = {entry.key.shapes[0][0]: entry.tactic for entry in tuner.state.table.in_use()}
     assert (picks[64], picks[128]) == ("transposed", -1)
 
 

@@ -163,7 +163,7 @@ def test_a_kept_tile_serves_only_its_device_and_gives_way_to_tf32(tuner, monkeyp
     tuner.reset_statistics()
     linear(*inputs)
     with monkeypatch.context() as patch, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        patch.setattr(type(tuner), "choose_one", None)
+        patch.setattr(type(tuner.chooser), "choose", None)
         y = linear(*inputs)
     graph.replay()
     assert_is_linear(y, inputs)
@@ -200,7 +200,7 @@ def test_a_tile_that_loses_at_its_buckets_low_end_is_set_aside(tuner, monkeypatc
     monkeypatch.setattr(LinearRunner, "forward", staged)
     with disttune.autotune():
         linear(*on_gpu(16))
-    entries = {entry.key.shapes[0][0]: entry for entry in tuner._state.table.in_use()}
+    entries = {entry.key.shapes[0][0]: entry for entry in tuner.state.table.in_use()}
     tile = encode_tactic(SMALL)
     assert {rows: entry.tactic for rows, entry in entries.items()} == {1: tile, 2: tile, 4: tile, 8: -1, 16: tile}
     assert [item.tactic for item in entries[8].evidence.set_aside] == [tile]

@@ -44,7 +44,7 @@ def tune(tuner, monkeypatch):
         monkeypatch.setattr(LinearRunner, "as_served", staged)
         with disttune.autotune(**options):
             linear(*operands(8, 8, 8))
-        return {entry.key.shapes[0][0]: entry for entry in tuner._state.table.in_use()}
+        return {entry.key.shapes[0][0]: entry for entry in tuner.state.table.in_use()}
 
     return tune
 
@@ -119,5 +119,5 @@ def test_bmm_fp8_is_checked_too(tuner, monkeypatch):
     inputs = fp8_operands(2, 4, 8, 8)
     with disttune.autotune():
         assert_is_bmm(bmm_fp8(*inputs, torch.float32), inputs, torch.float32)
-    picks = {entry.key.shapes[0][1]: entry.tactic for entry in tuner._state.table.in_use()}
+    picks = {entry.key.shapes[0][1]: entry.tactic for entry in tuner.state.table.in_use()}
     assert picks == {1: "shift", 2: "shift", 4: "native"}

@@ -1,18 +1,13 @@
 """The lead that the ready-made ops ask of a tactic before it replaces torch's call."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from disttune.ops.fp8_runner import Fp8Runner
 from disttune.ops.linear_runner import LinearRunner
-from disttune.selection.coordinator import Coordinator
 
 
 def shares(runner, device):
-    bench = SimpleNamespace(strategy=None, call=SimpleNamespace(device=torch.device(device)))
-    return [Coordinator(None, bench, None)._margin(runner, (rows,)).share for rows in (1, 32, 64, 128)]
+    return [runner.min_gain((rows,), device).share for rows in (1, 32, 64, 128)]
 
 
 @pytest.mark.parametrize("runner", [LinearRunner(), Fp8Runner()], ids=["linear", "bmm_fp8"])

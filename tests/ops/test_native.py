@@ -158,7 +158,7 @@ def test_a_weight_is_timed_out_of_cache_where_the_cpu_allows(tuner):
     x, weight, _ = operands(1, 8, 8)
     with disttune.autotune():
         linear(x, weight)
-    (entry,) = tuner._state.table.in_use()
+    (entry,) = tuner.state.table.in_use()
     assert entry.evidence.timer.cold_l2 == (native.evictor(weight) is not None)
     assert native.evictor(weight[:1].expand(1 << 20, 8)) is None
 

@@ -53,7 +53,7 @@ def tune(tuner, monkeypatch):
 def without_lookup(tuner, monkeypatch):
     def call(*inputs):
         with monkeypatch.context() as patch:
-            patch.setattr(type(tuner), "choose_one", None)
+            patch.setattr(type(tuner.chooser), "choose", None)
             return linear(*inputs)
 
     return call
@@ -166,7 +166,7 @@ def test_hits_hold_no_tensor_and_leak_no_reference(tuner, tune):
     watched = x, weight, tuner.stats[OP_NAME], is_dual
     before = list(map(sys.getrefcount, watched))
     for _ in range(50):
-        tuner._state.table.invalidate()
+        tuner.state.table.invalidate()
         results = [weakref.ref(linear(x, weight)) for _ in range(3)]
     assert list(map(sys.getrefcount, watched)) == before
     results.append(weakref.ref(weight))
@@ -199,7 +199,7 @@ def test_threads_serve_while_their_hits_are_dropped(tuner, tune):
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
-        tuner._state.table.invalidate()
+        tuner.state.table.invalidate()
         linear(*inputs)
     assert right == [True] * 900
 
@@ -269,7 +269,7 @@ def test_a_kept_hit_serves_no_call_that_differs_in_more_than_shapes(tuner, monke
         linear(x, weight)
     linear(x, weight)
     with monkeypatch.context() as patch:
-        patch.setattr(type(tuner), "choose_one", None)
+        patch.setattr(type(tuner.chooser), "choose", None)
         linear(x, weight)  # kept, so it isn't looked up
     tuner.reset_statistics()
     assert torch.allclose(UNLIKE_THE_KEPT_CALL[case](x, weight), F.linear(x, weight), atol=1e-5)

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from disttune import AutoTuner
 from disttune.ops import all_reduce, row_parallel_linear
 from disttune.ops.collectives.reductions import GATHER, SCATTER, SHARED, Chunked
 from disttune.ops.collectives.row_parallel_runner import Overlapped, Whole
+from disttune.serving.lookup import Lookup
+from disttune.tuner.chooser import Chooser
 
 REDUCTIONS = [-1, GATHER, SCATTER, SHARED, Chunked(2), Chunked(4)]
 LAYER_TACTICS = [-1, Whole(-1), *map(Whole, (GATHER, SCATTER, SHARED)), Overlapped("rows", 2), Overlapped("columns", 4)]
@@ -30,10 +31,10 @@ _LAYERS = [(7, 9, torch.float32), (1, 1, torch.float16), (0, 3, torch.float32), 
 
 
 def forced(op, tactic):
-    def choose_one(self, name, runners, config, inputs, **kwargs):
-        return runners[0], tactic if name == op else -1
+    def choose(self, name, *call):
+        return Lookup(None, (), tactic=tactic if name == op else -1, is_settled=False)
 
-    return mock.patch.object(AutoTuner, "choose_one", choose_one)
+    return mock.patch.object(Chooser, "choose", choose)
 
 
 def numbers(shape, dtype, seed):

@@ -11,12 +11,12 @@ from tests.ranks.scripted import Op
 
 def finish(job, *, late=(), wait_s=20):
     tuner = job.start()
-    tuner._state.misses = log = MissLog(warns=False)
+    tuner.state.misses = log = MissLog(warns=False)
     if job.rank > 0:
         Op({}, "most").pick()
     if job.rank == 3:
         Op({}, "one").pick()
-    account = misses.account_of(log, tuner._explainer, has_failed=False)
+    account = misses.account_of(log, tuner.state.explainer, has_failed=False)
     job.barrier()
     with contextlib.redirect_stderr(io.StringIO()) as err, mock.patch.object(misses, "WAIT_S", wait_s):
         for turn in (False, True):

@@ -39,7 +39,7 @@ def repeat(x, weight, bias=None, group=None):
 
 @contextlib.contextmanager
 def without_lookup():
-    with mock.patch.object(all_reduce_runner, "HITS", None), mock.patch.object(row_parallel_runner, "HITS", None):
+    with mock.patch.object(all_reduce_runner, "SITE", None), mock.patch.object(row_parallel_runner, "SITE", None):
         yield
 
 

@@ -9,7 +9,7 @@ import pytest
 from disttune import AutoTuner, DistributedTuningStrategy, DynamicTensorSpec, autotune
 from disttune.cache import read_cache
 from disttune.measure.budget import Deadline
-from disttune.spec.runner import OwnRunner
+from disttune.ops.ready_made import ReadyMadeRunner
 from tests.ranks.scripted import ROWS, SHARED, STRICT, Op, error_of, failing_on, favouring, files_in
 
 
@@ -46,7 +46,7 @@ def test_broadcast_takes_the_first_ranks_pick_and_only_it_measures(ranks):
 @pytest.mark.parametrize(("strategy", "pick"), [("broadcast", 0), ("merge", 4), ("parallel", 4)])
 def test_a_lead_at_a_buckets_low_end_must_hold_on_every_rank_that_measures(ranks, strategy, pick):
     def body(job):
-        class Own(Op, OwnRunner):
+        class Own(Op, ReadyMadeRunner):
             def at_size(self, inputs, tactic, size):
                 costs = self.costs | (dict.fromkeys(range(4), 50) if job.rank == 2 else {})
                 return lambda: Op(costs)(inputs, tactic=tactic)
@@ -59,7 +59,7 @@ def test_a_lead_at_a_buckets_low_end_must_hold_on_every_rank_that_measures(ranks
     assert ranks.run(body) == [(pick, 0)] * 4
 
 
-class FastOnlyAtTheTop(Op, OwnRunner):
+class FastOnlyAtTheTop(Op, ReadyMadeRunner):
     """Tactics 0 to 2 lose at the low end."""
 
     low_launches = 0
@@ -95,7 +95,7 @@ def test_a_search_that_the_budget_ends_as_its_finalists_are_set_aside_is_unfinis
             autotune(strategy="parallel", budget_s=1000),
         ):
             op.pick()
-        return [entry.complete for entry in AutoTuner.get()._state.table.in_use()]
+        return [entry.complete for entry in AutoTuner.get().state.table.in_use()]
 
     assert ranks.run(body) == [[False]] * 4
 
@@ -103,7 +103,7 @@ def test_a_search_that_the_budget_ends_as_its_finalists_are_set_aside_is_unfinis
 @pytest.mark.parametrize("strategy", SHARED)
 def test_a_stand_in_needs_no_place_among_the_leaders(ranks, strategy):
     def body(job):
-        class Own(Op, OwnRunner):
+        class Own(Op, ReadyMadeRunner):
             default_equivalent = "direct"
 
         job.start()

@@ -6,14 +6,14 @@ import random
 import pytest
 
 from disttune.measure.budget import Deadline
+from disttune.ops.ready_made import ReadyMadeRunner
 from disttune.selection.group_race import GroupRace
-from disttune.spec.runner import OwnRunner
 from tests.tuner.scripted import SLOW, Clock, Scripted, entries, evidence, stats, tune
 
 pytestmark = pytest.mark.usefixtures("scripted")
 
 
-class Own(Scripted, OwnRunner):
+class Own(Scripted, ReadyMadeRunner):
     pass
 
 

@@ -93,14 +93,14 @@ def test_the_list_counts_by_bucket_in_bounded_memory_and_finds_reasons_only_at_t
     monkeypatch.setattr(miss_log, "MAX_COUNTS_OF_OP", 2)
     tuner = AutoTuner.get()
     tune(Scripted(), [rows(8)], CONFIG)
-    tuner._state.misses = log = miss_log.MissLog(warns=False)
+    tuner.state.misses = log = miss_log.MissLog(warns=False)
     with monkeypatch.context() as serving:
         serving.delattr(MissExplainer, "explain")
         for size in (9, 12, 9, 8, 20, 40, 80, 16):
             pick(Scripted(), [rows(size)], CONFIG)
         pick(Scripted(), op="new\n")
     assert len(log.counts()) == 4
-    list_misses(tuner._state.comm.mailbox, account_of(log, tuner._explainer, has_failed=False), "job.py")
+    list_misses(tuner.state.comm.mailbox, account_of(log, tuner.state.explainer, has_failed=False), "job.py")
     assert capsys.readouterr().err.splitlines() == [
         "disttune: job.py had 8 misses:",
         r"  new\n 4x4 float32, 1 call: never tuned: the cache has no entry for this op",
@@ -113,5 +113,5 @@ def test_the_list_counts_by_bucket_in_bounded_memory_and_finds_reasons_only_at_t
 @pytest.mark.parametrize(("text", "cause"), [("", "is empty"), ('{"kind": "disttune-cache", "f', "cut short")])
 def test_the_way_that_run_loads_refuses_a_damaged_file(path, text, cause):
     path.write_text(text)
-    with pytest.raises(CacheError, match=cause), AutoTuner.get()._open(Settings(False), path, must_be_sound=True):
+    with pytest.raises(CacheError, match=cause), AutoTuner.get().scopes.open(Settings(False), path, must_be_sound=True):
         pytest.fail("the script would have started")

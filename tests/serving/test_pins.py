@@ -51,7 +51,7 @@ def test_retuning_with_other_candidates_leaves_a_buckets_pin_alone(cache, capsys
             "slow",
             "new",
         ]
-        print_summary(AutoTuner.get()._scope().session.summary, "c.json", 1)
+        print_summary(AutoTuner.get().scopes.innermost().session.summary, "c.json", 1)
     assert sizes.count(2) == 1  # so that it is compiled
     assert "'slow' (pinned)" in (out := capsys.readouterr().out) and "Left 1 pinned bucket alone" in out
     assert served(cache) == ["new", "slow", "new"]

@@ -154,7 +154,7 @@ def test_a_tactic_whose_backward_pass_calls_an_op_does_not_deadlock(get_tuner):
 
 
 def test_a_tactic_that_waits_for_an_op_on_its_own_thread_does_not_deadlock(monkeypatch, caplog):
-    monkeypatch.setattr("disttune.tuner.autotuner.THREAD_PATIENCE_S", 0.05)
+    monkeypatch.setattr("disttune.tuner.chooser.THREAD_PATIENCE_S", 0.05)
     with autotune():
         assert pick(Scripted(body=lambda inputs, tactic: on_a_thread(lambda: pick(Scripted(), op="inner")))) == "fast"
         assert pick(Scripted(), op="inner") == "fast"

@@ -27,12 +27,12 @@ def run(options: RunOptions) -> int:
     tuner, cause = AutoTuner.get(), None
     tuner.clear_cache()  # what DISTTUNE_CACHE has loaded would hide this file's misses
     # A server may never reach the list, so rank 0 also says each op's first miss at once.
-    tuner._state.misses = log = MissLog(warns=comm.rank == 0)
+    tuner.state.misses = log = MissLog(warns=comm.rank == 0)
     try:
         with contextlib.ExitStack() as serving:
             try:
                 settings = Settings(tune=False, strict=options.strict)
-                serving.enter_context(tuner._open(settings, options.cache, must_be_sound=True))
+                serving.enter_context(tuner.scopes.open(settings, options.cache, must_be_sound=True))
             except CacheError as error:  # on every rank
                 return _refuse_together(comm, str(error))
             run_script(options.script, options.script_arguments)
@@ -40,8 +40,8 @@ def run(options: RunOptions) -> int:
     except BaseException as error:
         cause = cause_of(error, comm, options.script)
         say(cause.text)
-    tuner._state.misses = None
-    account = account_of(log, tuner._explainer, has_failed=cause is not None)
+    tuner.state.misses = None
+    account = account_of(log, tuner.state.explainer, has_failed=cause is not None)
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks
         list_misses(comm.mailbox, account, options.script)
     if cause is None:

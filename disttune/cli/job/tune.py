@@ -36,9 +36,9 @@ def tune(options: TuneOptions) -> int:
         return refuse(str(error))
     _share_cores()
     tuner, bar = AutoTuner.get(), ProgressBar()
-    tuner._state.isolate_s = options.isolate
+    tuner.state.isolate_s = options.isolate
     if comm.rank == 0 and not options.quiet:
-        tuner._state.progress = bar
+        tuner.state.progress = bar
     if not options.quiet:
         logger.setLevel(logging.INFO)
     shutdown = Shutdown(comm.mailbox, lambda: _finalize(tuner, bar, options.cache))
@@ -48,7 +48,7 @@ def tune(options: TuneOptions) -> int:
     with WarningRelay(comm.mailbox), contextlib.ExitStack() as tuning:
         try:
             try:
-                context = tuning.enter_context(tuner._open(settings, options.cache))
+                context = tuning.enter_context(tuner.scopes.open(settings, options.cache))
             except CacheError as error:  # on every rank, so they can end in the ordinary way
                 if comm.rank == 0:
                     say(str(error))
@@ -73,7 +73,7 @@ def _share_cores() -> None:
 
 def _finalize(tuner: AutoTuner, bar: ProgressBar, cache: str) -> str:
     bar.close()
-    contexts = list(tuner._scopes)
+    contexts = list(tuner.scopes.entered)
     try:
         for context in reversed(contexts):
             context.session.stop_saving()

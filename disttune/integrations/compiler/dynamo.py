@@ -79,7 +79,7 @@ def report_attributes(reference: str) -> bool:
         "%r runs its default tactic in this graph, as it may read an attribute that was set on one of its tensors. "
         "Pass the attribute's value as an argument"
     )
-    AutoTuner.get()._state.notices.warn(("attributes", reference), message, find_op(reference).name)
+    AutoTuner.get().state.notices.warn(("attributes", reference), message, find_op(reference).name)
     return True
 
 

@@ -65,7 +65,7 @@ def report_default(op: Op) -> None:
         else "its formula covers only positional tensors, and it can reach others that need a gradient"
     )
     message = "%r runs its default tactic in calls that need gradients, as %s. Under torch.no_grad() it runs its pick"
-    AutoTuner.get()._state.notices.warn(("gradients", op.name), message, op.name, cause)
+    AutoTuner.get().state.notices.warn(("gradients", op.name), message, op.name, cause)
 
 
 def run_with_formula(op: Op, values: Sequence[Any], run: Run) -> Any:

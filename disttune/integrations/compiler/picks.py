@@ -21,7 +21,7 @@ def __getattr__(name: str) -> str:
     tuner = AutoTuner.get()
     if tuner.is_tuning_mode:
         return TUNING
-    table = tuner._state.table
+    table = tuner.state.table
     generation, state = _known
     if generation is not table.generation:
         generation, names = table.generation, op_names()

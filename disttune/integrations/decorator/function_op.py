@@ -122,14 +122,14 @@ class FunctionOp(Op):
 
     def note_recording(self) -> None:
         if self.compares_picks:
-            AutoTuner.get()._state.agreement.note_recording(self.name)
+            AutoTuner.get().state.agreement.note_recording(self.name)
 
     def attribute_names(self) -> tuple[str, ...]:
         return tuple(sorted(name for name in self._search.own().names if not hasattr(Tensor, name)))
 
     def _without_lookup(self, tactic: Any) -> Any:
         if self.compares_picks:
-            AutoTuner.get()._state.decline_pick(self.name, self._config)
+            AutoTuner.get().state.decline_pick(self.name, self._config)
         return tactic
 
     def _choose(self, values: Sequence[Any]) -> Any:
@@ -141,7 +141,7 @@ class FunctionOp(Op):
             value = values[index]
             if not isinstance(value, Tensor) or not -(ndim := value.ndim) <= dim < ndim:
                 absent += self._absent(index, dim, value)
-        scope = tuner._scope()
+        scope = tuner.scopes.innermost()
         if lists or absent or scope is not None:
             names_none = scope is not None and not (config.distributed_tuning_strategy or scope.settings.strategy)
             config = self._config_for(values, lists, absent, parallel=names_none)

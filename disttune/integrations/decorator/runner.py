@@ -12,10 +12,10 @@ from disttune.integrations.compiler.trees import tensors_of
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.integrations.decorator.variables import Variables, package_of
 from disttune.serving.call import Candidate, listing_digest
-from disttune.serving.listing import ListingRunner, UnusablePick
 from disttune.serving.memo import remember
-from disttune.spec import FALLBACK
+from disttune.spec import FALLBACK, TunableRunner
 from disttune.spec.signature import is_keyed
+from disttune.spec.traits import Traits, UnusablePick
 
 # The tuner keys and resizes only tensors that are inputs themselves. So a list leaves its first item in its place, and
 # the others follow the last argument. For each such list: its index, its length, and whether it is a tuple.
@@ -29,10 +29,10 @@ _CONTAINERS = (list, tuple, dict)
 _MINUS_ONE = {"tactic": FALLBACK}
 
 
-class Tactics(ListingRunner):
+class Tactics(Traits, TunableRunner):
     """The first tactic is listed as the fallback, so it is the reference, and stays unless it is clearly beaten."""
 
-    returns_to_program = True
+    knows_its_list = returns_to_program = True
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters, tactics: Any, version: str) -> None:
         self._function, self._parameters, self.version = function, parameters, version

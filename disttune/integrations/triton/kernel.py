@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from disttune.integrations.triton import naming
-from disttune.serving.lookup import Lookup
 from disttune.triton_internals import autotuner as internals
 from disttune.triton_internals.autotuner import Autotuner, Config, KernelCall, Pick
+from disttune.tuner import CallSite
 
 
 class CacheItem:
@@ -31,15 +31,15 @@ class Choice(NamedTuple):
     fields: dict[str, Any]  # those of the pick's configuration, which can be edited in place
     key: Hashable
     item: CacheItem
-    lookup: Lookup | None  # None if the choice wasn't disttune's to make
+    is_counted: bool  # not if the choice wasn't disttune's to make
 
 
 class Kernel:
     def __init__(self) -> None:
         self._items: dict[Hashable, CacheItem] = {}
-        self.choices: dict[Hashable, Choice] = {}
+        self.site = CallSite("")  # each of its hits has a `Choice`
         self.configs: list[Config] = []
-        self.op = self.version = self.variant = ""
+        self.version = self.variant = ""
         self.has_unlike_gpus = False
 
     def follow_configs(self, tuner: Autotuner) -> None:
@@ -47,10 +47,9 @@ class Kernel:
         if self.configs != (configs := internals.configs_of(tuner)):
             function = internals.source_function(tuner)
             assert function is not None
-            self.op, self.version = naming.op_name(function), naming.source_digest(tuner)
+            self.site, self.version = CallSite(naming.op_name(function)), naming.source_digest(tuner)
             self.variant = naming.variant(function, list(map(Pick.of, configs)))
             self.has_unlike_gpus = len(set(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))) > 1
-            self.choices.clear()
             for item in list(self._items.values()):
                 item.pruned.clear()
             self.configs = list(configs)

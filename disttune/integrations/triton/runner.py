@@ -7,15 +7,16 @@ from typing import Any
 
 from disttune.cache import Entry, decode_tactic
 from disttune.integrations.triton.naming import tactics_of
-from disttune.serving.listing import ListingRunner, UnusablePick
-from disttune.spec import FALLBACK
-from disttune.spec.runner import ForeignRunner
+from disttune.spec import FALLBACK, TunableRunner
+from disttune.spec.traits import Traits, UnusablePick
 from disttune.triton_internals.autotuner import KernelCall, Pick
 from disttune.verify.walk import replaced
 
 
-class Triton(ForeignRunner, ListingRunner):
+class Triton(Traits, TunableRunner):
     """A tactic is a configuration's options."""
+
+    knows_its_list = is_foreign = True
 
     def __init__(self, call: KernelCall, picks: list[Pick], variant: str, version: str) -> None:
         self._call, self._variant, self.version = call, variant, version

@@ -15,7 +15,6 @@ from disttune.integrations.triton.kernel import CacheItem, Choice, Kernel
 from disttune.integrations.triton.runner import Triton
 from disttune.log import describe_error
 from disttune.serving.lookup import Lookup
-from disttune.serving.memo import remember
 from disttune.spec import DistributedTuningStrategy, TuningConfig
 from disttune.spec.memory import tensors_held_by
 from disttune.triton_internals import autotuner as internals
@@ -30,27 +29,24 @@ _searched: object = None  # the generation of the table that was last found to h
 
 
 def run(original: Method, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    kernel, chooser = _kernels.get(tuner) or _kernels.setdefault(tuner, Kernel()), AutoTuner.get()
-    if not switch.is_on and not _turn_on_for_loaded_picks(chooser):
+    kernel = _kernels.get(tuner) or _kernels.setdefault(tuner, Kernel())
+    if not switch.is_on and not _turn_on_for_loaded_picks():
         return _leave_to_triton(original, kernel, tuner, args, kwargs)
     signature = internals.signature(tuner, args, kwargs)
     if signature is None:
         return original(tuner, *args, **kwargs)
-    choice = kernel.choices.get((signature, kernel.gpu()) if kernel.has_unlike_gpus else signature)
-    if choice is not None:
-        pick, fields, key, item, lookup = choice
+    if (hit := kernel.site.find((signature, kernel.gpu()) if kernel.has_unlike_gpus else signature)) is not None:
+        pick, fields, key, item, is_counted = hit.prepared
         if internals.is_unedited(tuner, kernel.configs, key, item.config) and pick.config.__dict__ == fields:
-            if lookup is None:
-                return pick.serve(tuner, args, kwargs)
-            if chooser._still_holds(lookup):
-                chooser._count(kernel.op, lookup)
-                return pick.serve(tuner, args, kwargs)
+            if is_counted:
+                kernel.site.count(hit)
+            return pick.serve(tuner, args, kwargs)
     return _run_anew(original, kernel, KernelCall(tuner, args, kwargs), signature)
 
 
-def _turn_on_for_loaded_picks(chooser: AutoTuner) -> bool:
+def _turn_on_for_loaded_picks() -> bool:
     global _searched
-    table = chooser._state.table
+    table = AutoTuner.get().state.table
     if switch.is_on is None and (generation := table.generation) is not _searched:
         if any(op.startswith(naming.PREFIX) for op in (*table.pins.ops, *(entry.key.op for entry in table.all()))):
             switch.is_on = True
@@ -64,15 +60,15 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
     if call.is_for_triton or torch.compiler.is_compiling():
         return _leave_to_triton(original, kernel, tuner, args, kwargs)
     kernel.follow_configs(tuner)
-    chooser, item, gpu = AutoTuner.get(), kernel.item_for(call), kernel.gpu()
+    site, item, gpu = kernel.site, kernel.item_for(call), kernel.gpu()
     picks: list[Pick] = []
     lookup = None
     if internals.has_own_bench(tuner):
-        chooser._state.notices.warn(("own bench", kernel.op), _OWN_BENCH, kernel.op)
+        site.warn("own bench", _OWN_BENCH)
     elif item is None or not item.is_preset:
         picks = (item and item.pruned.get(gpu)) or call.pruned()
-    elif chooser._is_tuning(kernel.op):
-        chooser._state.notices.warn(("preset", kernel.op), _PRESET, kernel.op)
+    elif site.tuning_scope():
+        site.warn("preset", _PRESET)
 
     if len(picks) > 1:
         runner, lookup = _choose(kernel, call, picks)
@@ -85,15 +81,15 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
 
     if (item := kernel.item_for(call)) is not None:
         item.pruned[gpu] = picks
-        choice = Choice(item.pick, internals.fields_of(item.config), call.key, item, lookup)
-        remember(kernel.choices, signature if gpu is None else (signature, gpu), choice)
+        choice = Choice(item.pick, internals.fields_of(item.config), call.key, item, lookup is not None)
+        site.keep(signature if gpu is None else (signature, gpu), lookup, choice)
     return result
 
 
 def _run_chosen(
     original: Method, kernel: Kernel, call: KernelCall, item: CacheItem | None, runner: Triton, lookup: Lookup
 ) -> Any:
-    tuner, chooser, pick = call.tuner, AutoTuner.get(), None
+    tuner, site, pick = call.tuner, kernel.site, None
 
     def serve(pick: Pick) -> Any:
         if item is None:  # so that results are those under Triton's tuner, with a cold or a warm cache of ours
@@ -111,12 +107,12 @@ def _run_chosen(
                 internals.own_picks(tuner).pop(call.key, None)
             pick, lookup.has_pick = None, False
             lookup.miss = f"its pick, {lookup.tactic}, doesn't fit these arguments: {describe_error(error)}"
-    chooser._count(kernel.op, lookup)
+    site.count(lookup)
     if lookup.has_pick:
         entry = lookup.entry  # a pin may have none beneath it
         times_us, tuning_s = (runner.times_us(entry), entry.evidence.tuning_s or 0) if entry else ([], 0)
         internals.report_timings(tuner, times_us, tuning_s)
-    elif chooser._is_tuning(kernel.op):  # Triton's tuner would ignore the budget, and a graph's capture
+    elif site.tuning_scope():  # Triton's tuner would ignore the budget, and a graph's capture
         pick, result = runner.first_that_runs(serve)
     else:
         result = _leave_to_triton(original, kernel, tuner, call.args, call.kwargs)
@@ -139,8 +135,7 @@ def _leave_to_triton(
 
 
 def _choose(kernel: Kernel, call: KernelCall, picks: list[Pick]) -> tuple[Triton, Lookup]:
-    runner, chooser = Triton(call, picks, kernel.variant, kernel.version), AutoTuner.get()
-    scope = chooser._scope()
+    runner, scope = Triton(call, picks, kernel.variant, kernel.version), kernel.site.tuning_scope()
     strategy = (scope and scope.settings.strategy) or DistributedTuningStrategy.PARALLEL
     # Triton's own tuner also empties L2 before each sample.
     config = TuningConfig(use_cold_l2_cache=True, distributed_tuning_strategy=strategy)
@@ -148,7 +143,6 @@ def _choose(kernel: Kernel, call: KernelCall, picks: list[Pick]) -> tuple[Triton
     tensors = {f"*{name}": held for name, value in call.pointers().items() if (held := list(tensors_held_by(value)))}
     # The first tensor names the device, and a kernel runs on the current one whatever its arguments.
     device = torch.empty(0, device="cpu" if call.is_interpreted or not torch.cuda.is_available() else "cuda")
-    kwargs = {"device": device, "key": naming.key_text(call), **tensors}
-    lookup = chooser._resolve((kernel.op, [runner], config, [], kwargs), None)
+    lookup = kernel.site.look_up(runner, config, [], device=device, key=naming.key_text(call), **tensors)
     lookup.shapes = tuple(tuple(tensor.shape) for held in tensors.values() for tensor in held)
     return runner, lookup

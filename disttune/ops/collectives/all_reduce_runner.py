@@ -12,11 +12,9 @@ from torch import Tensor
 
 from disttune.ops.collectives import reductions
 from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
-from disttune.ops.served import Hits
-from disttune.serving.call import Call
 from disttune.session.scope import Scope
 from disttune.spec import FALLBACK, FakeTensor, TuningConfig, next_positive_power_of_2
-from disttune.tuner import AutoTuner
+from disttune.tuner import CallSite
 
 OP_NAME = "disttune::all_reduce"
 MIN_ELEMENTS = 1 << 10  # Up to here, only the latency counts.
@@ -58,7 +56,7 @@ class AllReduceRunner(GroupRunner):
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         return reductions.reduced(tactic, inputs[0], self.group, self.backend, in_place=False)
 
-    def share_of(self, inputs: Sequence[Any], **kwargs: Any) -> tuple[str, bool]:
+    def share_of(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, bool]:
         return f"{kwargs['elements']} elements of {inputs[0].dtype}", kwargs["is_new"]
 
     def check_shares(self, shares: dict[int, tuple[str, bool]]) -> None:
@@ -66,24 +64,22 @@ class AllReduceRunner(GroupRunner):
         self._is_new_to_some = any(is_new for _, is_new in shares.values())
 
     def _pick(self, x: Tensor, count: int, signature: Hashable) -> Any:
-        tuner, bucket = AutoTuner.get(), bucket_of(count)
-        if tuner._is_tuning(OP_NAME):
-            self._tune_down_from(bucket, x, tuner)
+        bucket = bucket_of(count)
+        if (scope := SITE.tuning_scope()) is not None:
+            self._tune_down_from(bucket, x, scope)
         # A mere description is looked up, and never tuned.
-        return HITS.choose(signature, self, self.config, [FakeTensor(x.dtype, x.device, (bucket,))])
+        return self.choose(SITE, signature, self.config, [FakeTensor(x.dtype, x.device, (bucket,))])
 
-    def _tune_down_from(self, bucket: int, x: Tensor, tuner: AutoTuner) -> None:
+    def _tune_down_from(self, bucket: int, x: Tensor, scope: Scope) -> None:
         """Each bucket costs a meeting, so a repeated call leaves the smaller ones out."""
-        if (scope := tuner._scope()) is None:
-            return
         covered = self._covered.setdefault(scope, {})
         element = x.as_strided((1,), (1,))  # lends its dtype and device
         share = {"elements": x.numel(), "is_new": bucket > covered.get(x.dtype, 0)}
 
         def tune(size: int) -> None:
-            tuner._tune(Call(OP_NAME, [self], self.config, [element.expand(size)], share), scope)
+            SITE.tune(self, self.config, [element.expand(size)], **share)
 
-        stats, self._is_new_to_some = tuner.stats.of(OP_NAME), False
+        stats, self._is_new_to_some = scope.state.stats.of(OP_NAME), False
         spent_s = stats.tuning_s
         tune(size := bucket)
         # All ranks worked on it, or none. The meeting tells the rest, since a rank may be in an inner block of its own.
@@ -103,5 +99,5 @@ def _small_numbers(shape: Sequence[int], dtype: torch.dtype, device: torch.devic
     return torch.randint(8, shape, dtype=dtype, device=device)
 
 
-HITS = Hits(OP_NAME)
+SITE = CallSite(OP_NAME)
 RUNNERS = Runners(AllReduceRunner)

@@ -17,7 +17,7 @@ from disttune.ops.collectives import all_reduce_runner, library, reductions, row
 from disttune.ops.collectives.groups import group_to_reduce_over
 from disttune.ops.linear_op import autocast_to, linear
 from disttune.ops.linear_runner import flattened, unflattened
-from disttune.ops.served import signature_of, suits_kernels
+from disttune.ops.served import repeated_hit, signature_of, suits_kernels
 from disttune.ops.shortcut import Shortcut
 from disttune.spec import FALLBACK
 
@@ -78,11 +78,11 @@ def row_parallel_linear(
 @never_traced
 def _look_up_and_reduce(x: Tensor, group: WeakGroup) -> Tensor:
     signature = _signature(group, x)
-    if (hit := all_reduce_runner.HITS.find(signature)) is None:
+    if (hit := repeated_hit(all_reduce_runner.SITE, signature)) is None:
         return _check_and_reduce(x, group(), signature)
-    run = functools.partial(_reduce_by, hit.lookup.tactic, hit.runner.backend)
+    run = functools.partial(_reduce_by, hit.tactic, hit.prepared.backend)
     if _ALL_REDUCE.prepare(x) and suits_kernels(x):
-        _ALL_REDUCE.keep((x, group), hit.lookup, run, is_dual)
+        _ALL_REDUCE.keep((x, group), hit, run, is_dual)
     return run(x, group)
 
 
@@ -105,13 +105,13 @@ def _reduce_by(tactic: Any, backend: str, x: Tensor, group: WeakGroup) -> Tensor
 @never_traced
 def _look_up_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, group: WeakGroup) -> Tensor:
     signature = _signature(group, x, weight, bias)
-    if (hit := row_parallel_runner.HITS.find(signature)) is None:
+    if (hit := repeated_hit(row_parallel_runner.SITE, signature)) is None:
         return _check_and_multiply(x, weight, bias, group(), signature)
-    run = functools.partial(_multiply_by, hit.lookup.tactic, hit.runner)
+    run = functools.partial(_multiply_by, hit.tactic, hit.prepared)
     if _ROW_PARALLEL.prepare(x) and suits_kernels(x, weight, bias):
-        if hit.lookup.tactic == FALLBACK and _runs_as_rows(x, bias):
-            run = functools.partial(_multiply_by_torch, hit.runner.backend, hit.runner.rank == 0)
-        _ROW_PARALLEL.keep((x, weight, bias, group), hit.lookup, run, is_dual)
+        if hit.tactic == FALLBACK and _runs_as_rows(x, bias):
+            run = functools.partial(_multiply_by_torch, hit.prepared.backend, hit.prepared.rank == 0)
+        _ROW_PARALLEL.keep((x, weight, bias, group), hit, run, is_dual)
     return run(x, weight, bias, group)
 
 

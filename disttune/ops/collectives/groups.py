@@ -1,7 +1,7 @@
 """From an op's `group` argument to what its runners need to know of the group."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
@@ -9,8 +9,10 @@ import torch.distributed as dist
 from disttune.comm import DistributedError, Peers
 from disttune.comm.errors import list_by_state
 from disttune.comm.launcher import detect_launch
-from disttune.selection.shares import SharingRunner
-from disttune.tuner import AutoTuner
+from disttune.ops.ready_made import ReadyMadeRunner
+from disttune.ops.served import can_repeat
+from disttune.spec import TuningConfig
+from disttune.tuner import AutoTuner, CallSite
 
 Runner = TypeVar("Runner")
 
@@ -34,14 +36,14 @@ def group_to_reduce_over(group: Any, op: str) -> Any:
 
 
 def _job_size() -> int:
-    return max(detect_launch().world_size, AutoTuner.get()._state.comm.world_size)
+    return max(detect_launch().world_size, AutoTuner.get().state.comm.world_size)
 
 
 # What `torch.compiler.assume_constant_result` does, less the seconds that it takes to import the compiler.
 vars(_job_size)["_dynamo_marked_constant"] = True
 
 
-class GroupRunner(SharingRunner):
+class GroupRunner(ReadyMadeRunner):
     """An op on one group, for one type of device."""
 
     def __init__(self, group: Any, device_type: str) -> None:
@@ -57,6 +59,13 @@ class GroupRunner(SharingRunner):
     @property
     def group(self) -> Any:
         return self._group()
+
+    def choose(
+        self, site: CallSite, signature: Hashable, config: TuningConfig, inputs: list[Any], **kwargs: Any
+    ) -> Any:
+        if can_repeat(lookup := site.choose(self, config, inputs, **kwargs)):
+            site.keep(signature, lookup, self)
+        return lookup.tactic
 
     def unique_id(self) -> str:
         # With the ranks: if two groups shared an entry, a rank in both could replace it for only one of them.

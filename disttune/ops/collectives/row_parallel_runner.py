@@ -12,14 +12,13 @@ from torch import Tensor
 
 from disttune.ops.collectives import reductions
 from disttune.ops.collectives.groups import GroupRunner, Runners, check_equal
-from disttune.ops.linear_op import OP_NAME as LINEAR
+from disttune.ops.linear_op import SITE as LINEAR
 from disttune.ops.linear_op import linear
 from disttune.ops.linear_runner import bucket_of, buckets_up_to
-from disttune.ops.served import Hits
-from disttune.session.settings import Settings
+from disttune.session.scope import Scope
 from disttune.spec import FALLBACK, ConstraintSpec, DynamicTensorSpec, TuningConfig
 from disttune.spec import DistributedTuningStrategy as Strategy
-from disttune.tuner import AutoTuner, autotune
+from disttune.tuner import CallSite, autotune, unrecorded
 
 OP_NAME = "disttune::row_parallel_linear"
 
@@ -69,11 +68,11 @@ class RowParallelRunner(GroupRunner):
         (rows, _), columns = x.shape, weight.shape[0]
         if not rows or not columns:
             return x.new_empty(rows, columns)
-        inputs, tuner = [x.contiguous(), weight], AutoTuner.get()
+        inputs = [x.contiguous(), weight]
         if not self.backend or x.dtype not in _DTYPES:
             return self.forward(inputs, bias=bias)
-        if self._uses_linear(x) and tuner._is_tuning(LINEAR) and not tuner._state.ops_in_progress:
-            return self._run_while_tuning(inputs, bias, tuner)
+        if self._uses_linear(x) and (scope := LINEAR.tuning_scope()) and not scope.state.ops_in_progress:
+            return self._run_while_tuning(inputs, bias, scope)
         return self.forward(inputs, tactic=self._pick(inputs, signature), bias=bias)
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
@@ -112,7 +111,7 @@ class RowParallelRunner(GroupRunner):
             raise ValueError(f"row_parallel_linear has no tactic {tactic!r}")
         return reductions.reduced(reduction, y, self.group, self.backend, in_place=True)
 
-    def share_of(self, inputs: Sequence[Any], **kwargs: Any) -> str:
+    def share_of(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> str:
         x, weight = inputs
         return f"{len(x)} x {len(weight)} of {x.dtype}"
 
@@ -124,18 +123,17 @@ class RowParallelRunner(GroupRunner):
         # A dimension of size 1 is contiguous with any stride, and the key would show which.
         if x.stride() != (strides := (x.shape[1] or 1, 1)):
             x = x.as_strided(x.shape, strides)
-        return HITS.choose(signature, self, self.config, [x, weight], columns=weight.shape[0])
+        return self.choose(SITE, signature, self.config, [x, weight], columns=weight.shape[0])
 
-    def _run_while_tuning(self, inputs: list[Tensor], bias: Tensor | None, tuner: AutoTuner) -> Tensor:
+    def _run_while_tuning(self, inputs: list[Tensor], bias: Tensor | None, scope: Scope) -> Tensor:
         """Tunes `linear` first, since a layer that shares another's pick launches no trial that would."""
-        scope = tuner._scope()
-        settings = Settings() if scope is None else scope.settings
+        settings, group = scope.settings, scope.state.group
         # `linear` meets the tuner's group, whose other ranks may not call it. Only PARALLEL forgives that.
-        shares = settings.strategy is Strategy.PARALLEL and len(tuner._state._group) == self.size
-        is_as_set = shares or settings.strategy is None or len(tuner._state._group) == 1
+        shares = settings.strategy is Strategy.PARALLEL and len(group) == self.size
+        is_as_set = shares or settings.strategy is None or len(group) == 1
         with nullcontext() if is_as_set else autotune(strategy=Strategy.INDEPENDENT, strict=settings.strict):
             if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-                tuner._unscripted(linear, *inputs)
+                unrecorded(linear, *inputs)
             return self.forward(inputs, tactic=self._pick(inputs), bias=bias)
 
     def _overlapped(self, tactic: Overlapped, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -159,7 +157,7 @@ class RowParallelRunner(GroupRunner):
         if not self._uses_linear(x):
             return F.linear(x, weight, bias)
         # Without the bias, `linear` has the same entries on all ranks.
-        y = AutoTuner.get()._unscripted(linear, x, weight).contiguous()
+        y = unrecorded(linear, x, weight).contiguous()
         return y if bias is None else y.add_(bias)
 
     def _uses_linear(self, x: Tensor) -> bool:
@@ -167,5 +165,5 @@ class RowParallelRunner(GroupRunner):
         return not (x.is_cuda and self.waits_for_device)
 
 
-HITS = Hits(OP_NAME)
+SITE = CallSite(OP_NAME)
 RUNNERS = Runners(RowParallelRunner)

@@ -15,7 +15,7 @@ import runpy
 sys.argv[1:] = ["--check", "--prompt-tokens", "1", "--new-tokens", "2"]
 runpy.run_path({str(ROOT / "examples" / "model.py")!r}, run_name="__main__")
 tuner = disttune.AutoTuner.get()
-picks = sorted(repr((entry.key, entry.tactic)) for entry in tuner._state.table.in_use())
+picks = sorted(repr((entry.key, entry.tactic)) for entry in tuner.state.table.in_use())
 report(picks=picks, timed=was_timed("disttune::linear"), misses=tuner.stats["disttune::linear"].misses)
 """
 

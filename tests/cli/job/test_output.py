@@ -34,7 +34,7 @@ def entry():
     tuner = disttune.AutoTuner.get()
     with disttune.autotune():
         pick(ODD)
-    (entry,) = [entry for entry in tuner._state.table.all() if entry.key.op == ODD]
+    (entry,) = [entry for entry in tuner.state.table.all() if entry.key.op == ODD]
     tuner.clear_cache()
     tuner.reset_statistics()
     return entry._replace(evidence=Evidence(entry.evidence.data | {"time_us": 50.0, "default_us": 125.0}))

@@ -1,0 +1,65 @@
+"""What a front, such as a ready-made op or a Triton kernel, calls the process's tuner through."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from disttune.serving.call import Call
+from disttune.serving.hit_cache import HitCache
+from disttune.serving.lookup import Lookup
+from disttune.session.scope import Scope
+from disttune.spec import TunableRunner, TuningConfig
+from disttune.tuner.autotuner import AutoTuner
+
+Result = TypeVar("Result")
+
+
+class CallSite:
+    """One op, and its hits under the front's own signatures, which let a repeated call skip the front's checks too."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self._hits = HitCache()
+
+    def find(self, signature: Hashable) -> Lookup | None:
+        """What `keep` was given, as long as it holds. It isn't counted."""
+        return self._hits.find(signature, AutoTuner.get().state.table.generation)
+
+    def keep(self, signature: Hashable, lookup: Lookup | None, prepared: Any = None) -> None:
+        """`prepared` is whatever the front needs to repeat the call. Without `lookup`, the front has chosen itself."""
+        lookup = lookup or Lookup(AutoTuner.get().state.table.generation, ())
+        self._hits.keep(signature, dataclasses.replace(lookup, prepared=prepared))
+
+    def choose(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
+        """As `choose_one`."""
+        return AutoTuner.get().chooser.choose(self.op, (runner,), config, inputs, kwargs)
+
+    def look_up(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
+        """As `choose`, but the front calls `count` later, and `capture` and `replay` don't see it."""
+        return AutoTuner.get().chooser.look_up((self.op, (runner,), config, inputs, kwargs))
+
+    def tune(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> None:
+        """For inputs that no call is about to run on."""
+        if (scope := self.tuning_scope()) is not None:
+            AutoTuner.get().chooser.tune(Call(self.op, (runner,), config, inputs, kwargs), scope)
+
+    def count(self, lookup: Lookup) -> None:
+        AutoTuner.get().chooser.count(self.op, lookup)
+
+    def tuning_scope(self) -> Scope | None:
+        """The innermost `autotune` block, if it tunes this op."""
+        scope = AutoTuner.get().scopes.innermost()
+        return scope if scope is not None and scope.tunes(self.op) else None
+
+    def warn(self, topic: str, message: str) -> None:
+        """Once for each `topic`. The `%r` in `message` is the op."""
+        AutoTuner.get().state.notices.warn((topic, self.op), message, self.op)
+
+
+def unrecorded(call: Callable[..., Result], *args: Any) -> Result:
+    """Hides from `capture` and `replay` a call that only some of an op's tactics make."""
+    chooser = AutoTuner.get().chooser
+    if chooser.script is None:
+        return call(*args)
+    with chooser.following(None):
+        return call(*args)
