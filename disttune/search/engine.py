@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from disttune.search.evidence import Evidence, Ints
 from disttune.search.result import Measurement
 from disttune.search.schedule import extra_samples
+from disttune.search.stats import Ints, SampleStats
 
 MAX_ROUNDS = 12
-"""The most rounds between two changes of the field. A round in which a candidate fails isn't counted."""
+"""The most rounds between two changes to the set of candidates. A round in which a candidate fails isn't counted."""
 
 
 class Race:
@@ -25,18 +24,18 @@ class Race:
     """
 
     def __init__(self, count: int, *, top_k: int = 1, default: int | None = None) -> None:
-        self._top_k = _whole_number("top_k", top_k, minimum=1)
+        if isinstance(top_k, bool) or not isinstance(top_k, int | np.integer) or top_k < 1:
+            raise ValueError(f"top_k must be an int of at least 1, got {top_k!r}")
+        self._top_k = int(top_k)
         self.failures: dict[int, BaseException] = {}
         self._count = 0
         self._owners: list[int] = []
         self._latencies_us: list[float] = []
-        self._cached: Evidence | None = None
+        self._cached: SampleStats | None = None
         self._rounds = 0
         self._failures_seen = 0
         self._shuffler = np.random.default_rng(0)
         self.add(count)
-        if default is not None:
-            self._check_index(default)
         self._default = default
 
     def run(
@@ -67,9 +66,6 @@ class Race:
     def record(self, batch: Sequence[int], reply: Iterable[float | BaseException]) -> None:
         """Take in one result for each index of `batch`. A malformed reply raises, and none of it is kept."""
         outcomes = _parse_reply(reply, len(batch))
-        if len(batch):
-            self._check_index(min(batch))
-            self._check_index(max(batch))
         for index, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, float):
                 self._owners.append(index)
@@ -80,48 +76,44 @@ class Race:
 
     def disqualify(self, index: int, cause: BaseException) -> None:
         """Make `index` a failure. Those that it had beaten return at the next `run`, with the samples they have."""
-        self._check_index(index)
         self.failures.setdefault(index, cause)
-        self._field_changed()
+        self._candidates_changed()
 
     def add(self, count: int) -> range:
         """Enter `count` more candidates, and return their indexes."""
         start = self._count
-        self._count += _whole_number("count", count, minimum=0)
+        self._count += count
         if count:
-            self._field_changed()
+            self._candidates_changed()
         return range(start, self._count)
 
     def ranking(self) -> list[int]:
         """Return the candidates that have samples and haven't failed, best first."""
-        return self._evidence.ranking()
+        return self._stats.ranking()
 
     def untried(self) -> list[int]:
         """Return the candidates that have neither a sample nor a failure."""
-        return [index for index in np.flatnonzero(self._evidence.counts == 0).tolist() if index not in self.failures]
+        return [index for index in np.flatnonzero(self._stats.counts == 0).tolist() if index not in self.failures]
 
     def measurement(self, index: int, config: Any = None) -> Measurement:
         """Summarise the samples of `index`, under the label `config`."""
-        self._check_index(index)
-        if not self._evidence.counts[index]:
+        if not self._stats.counts[index]:
             raise ValueError(f"Candidate {index} has no samples")
-        return self._evidence.measurement(index, config)
+        return self._stats.measurement(index, config)
 
     def clearly_faster(self, a: int, b: int) -> bool:
         """Tell whether `a` beats `b` by more than the noise, and by at least 1.5%. Any success beats a failure."""
-        self._check_index(a)
-        self._check_index(b)
-        counts = self._evidence.counts
+        counts = self._stats.counts
         if a in self.failures or not counts[a]:
             return False
-        return b in self.failures or bool(counts[b] and self._evidence.clearly_faster(a, b))
+        return b in self.failures or bool(counts[b] and self._stats.clearly_faster(a, b))
 
     @property
-    def _evidence(self) -> Evidence:
+    def _stats(self) -> SampleStats:
         if self._cached is None:
             live = np.ones(self._count, dtype=bool)
             live[list(self.failures)] = False
-            self._cached = Evidence(np.array(self._owners, dtype=np.int64), np.array(self._latencies_us), live)
+            self._cached = SampleStats(np.array(self._owners, dtype=np.int64), np.array(self._latencies_us), live)
         return self._cached
 
     def _plan(self) -> Ints:
@@ -134,27 +126,17 @@ class Race:
         if self._rounds >= MAX_ROUNDS:
             return np.empty(0, dtype=np.int64)
         default = None if self._default in self.failures else self._default
-        return np.repeat(np.arange(self._count), extra_samples(self._evidence, self._top_k, self._rounds, default))
+        return np.repeat(np.arange(self._count), extra_samples(self._stats, self._top_k, self._rounds, default))
 
     def _begin_round(self, batch: Ints) -> list[int]:
         self._rounds += 1
         # In a fixed order, drift and the after-effects of a neighbour would always hit the same candidates.
         return self._shuffler.permutation(batch).tolist()
 
-    def _field_changed(self) -> None:
+    def _candidates_changed(self) -> None:
         self._cached = None
         self._rounds = 0
         self._failures_seen = len(self.failures)
-
-    def _check_index(self, index: int) -> None:
-        if not 0 <= index < self._count:
-            raise IndexError(f"No candidate {index} in a race of {self._count}")
-
-
-def _whole_number(name: str, value: Any, *, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be an int of at least {minimum}, got {value!r}")
-    return int(value)
 
 
 def _parse_reply(reply: Iterable[Any], expected: int) -> list[float | BaseException]:

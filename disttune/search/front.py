@@ -39,7 +39,9 @@ def race(
     >>> result.best.config, result.best.median_us
     ('large', 10.0)
     """
-    _check_budget(budget_s)
+    is_number = isinstance(budget_s, Real) and not isinstance(budget_s, bool)
+    if budget_s is not None and not (is_number and budget_s >= 0):
+        raise ValueError(f"budget_s must be None or a number of seconds, zero or more, got {budget_s!r}")
     configs = list(candidates)
     if not configs:
         raise ValueError("Search space is empty")
@@ -54,13 +56,6 @@ def race(
         deadline = monotonic() + budget_s
         run_within(engine, sample_indexes, lambda: deadline - monotonic())
     return _result(engine, configs)
-
-
-def _check_budget(budget_s: Any) -> None:
-    if budget_s is None:
-        return
-    if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not float(budget_s) >= 0:
-        raise ValueError(f"budget_s must be None or a number of seconds, zero or more, got {budget_s!r}")
 
 
 def _result(engine: Race, configs: Sequence[Any]) -> TuningResult:

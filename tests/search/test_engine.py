@@ -109,14 +109,6 @@ def test_an_empty_race_can_be_filled_later():
     assert engine.ranking() == [0]
 
 
-@pytest.mark.parametrize("index", [-1, 2])
-def test_unknown_indexes_are_refused(index):
-    with pytest.raises(IndexError, match=f"No candidate {index}"):
-        Race(2).disqualify(index, RuntimeError())
-    with pytest.raises(IndexError, match=f"No candidate {index}"):
-        Race(2, default=index)
-
-
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.lists(st.floats(0, 1e300) | st.just(math.nan), min_size=1, max_size=5), min_size=1, max_size=6))

@@ -20,16 +20,16 @@ CLEAR_Z = 3.3
 
 _ZERO_US = 1e-12  # stands in for a latency of zero, which has no logarithm
 _UNSEEN_NOISE = 0.10  # assumed until some candidate has been sampled twice
-_NOISE_DONORS = 12  # only the leaders tell the noise, as it varies with the latency
+_NOISE_LEADERS = 12  # only the leaders tell the noise, as it varies with the latency
 _POOL_WEIGHT = 8  # the shared noise counts for this many of a candidate's own samples
 _INTERVAL_Z = 2.8
 _CLEAR_GAP = 0.015
 _CLEAR_CHANCE = 0.05
-_CONFIRMED = 3  # the fewest samples whose median survives a freak one
+_CONFIRMED = 3  # the fewest samples whose median survives an outlier
 _BOUNDED = 16  # the fewest samples whose `low` and `high` can be relied on
 
 
-class Evidence:
+class SampleStats:
     """Statistics of a fixed set of samples, as arrays indexed by candidate.
 
     Attributes:
@@ -67,13 +67,12 @@ class Evidence:
         delays = logs[:-1] - logs[starts + (n - 1) // 4][owner_of]
         self._delays = np.sort(delays[(live & (n > 1))[owner_of]])
 
-        donors = self.order[n[self.order] > 1][:_NOISE_DONORS]
-        self.noise = _shared_noise([latencies_us[owners == donor] for donor in donors])
+        leaders = self.order[n[self.order] > 1][:_NOISE_LEADERS]
+        self.noise = _shared_noise([latencies_us[owners == leader] for leader in leaders])
         deviations = np.abs(logs[:-1] - self._middle[owner_of])
         deviations = np.append(deviations[np.lexsort((deviations, owner_of))], 0.0)
-        own_noise = (
-            1.4826 * _medians(deviations, starts, n) * n / (n - 0.8)
-        )  # a normal sigma, from the median deviation
+        # A normal sigma, from the median deviation.
+        own_noise = 1.4826 * _medians(deviations, starts, n) * n / (n - 0.8)
         own_weight = np.where(n > 4, n - 1, 0)
         variance = (_POOL_WEIGHT * self.noise**2 + own_weight * own_noise**2) / (_POOL_WEIGHT + own_weight)
         self.error: Floats = np.sqrt(variance * np.where(n > 2, np.pi / 2 / (n + 0.5), 1.0))
