@@ -71,6 +71,15 @@ class Timer(ABC):
         return error.with_traceback(None)
 
 
+def sample_or_raise(timer: Timer, launch: Launch, count: int, before: Before | None = None) -> list[float]:
+    samples = []
+    for result in timer.sample([launch] * count, before):
+        if isinstance(result, Exception):
+            raise result
+        samples.append(result)
+    return samples
+
+
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 

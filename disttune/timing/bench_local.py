@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from disttune.timing.base import Launch, Timer, current_device
+from disttune.timing.base import Launch, Timer, current_device, sample_or_raise
 from disttune.timing.events import EventTimer
 from disttune.timing.flush import BENCH_FLUSH_BYTES, L2Flush
 from disttune.timing.graphs import Graphs
@@ -62,18 +62,15 @@ class LocalBench:
             "sample_aggregate": "median" if self._profile is None else "mean",
         }
 
-    def _sample_median(self, timer: Timer, launch: Launch, turn: AbstractContextManager[None]) -> float:
+    def _sample_median(self, timer: Timer, launch: Launch, lock: AbstractContextManager[None]) -> float:
         samples: list[float] = []
 
         def run_batch(count: int) -> None:
-            for result in timer.sample([launch] * count):
-                if isinstance(result, Exception):
-                    raise result
-                samples.append(result)
+            samples.extend(sample_or_raise(timer, launch, count))
 
         if (error := timer.first_launch(launch)) is not None:
             raise error
-        with turn:  # taken here, so that waiting for it doesn't use up the budgets
+        with lock:  # taken here, so that waiting for it doesn't use up the budgets
             _run_for(self._budgets_ms["warmup"], run_batch)
             samples.clear()
             _run_for(self._budgets_ms["repeat"], run_batch)

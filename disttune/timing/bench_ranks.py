@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from disttune.collector import gc_paused
-from disttune.timing.base import Launch
+from disttune.timing.base import Launch, sample_or_raise
 from disttune.timing.delay import StreamLike, as_torch_stream
 from disttune.timing.flush import BENCH_FLUSH_BYTES, L2Flush
 from disttune.timing.host import HostTimer
@@ -148,8 +148,7 @@ class RankBench:
             self._ranks.barrier()
             prepare()
 
-        results = HostTimer(lockstep=True).sample([launch] * (WARMUPS + SAMPLES), before)
-        return [result for result in results[WARMUPS:] if isinstance(result, float)]  # lockstep raises the rest
+        return sample_or_raise(HostTimer(lockstep=True), launch, WARMUPS + SAMPLES, before)[WARMUPS:]
 
     def _sample_kineto(
         self, launch: Launch, prepare: Launch, stream: torch.cuda.Stream

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+from disttune.log import logger
 from disttune.timing.base import Launch
 from disttune.timing.bench_local import LocalBench
 from disttune.timing.bench_ranks import DistributedBenchContext, RankBench, Ranks, is_int
-from disttune.timing.messages import brief, logger
+from disttune.timing.messages import brief
 
 
 def bench(

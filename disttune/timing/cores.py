@@ -13,5 +13,5 @@ def ranks_on_this_host() -> int:
 
 def compile_threads() -> int:
     """More than this rank's share of the host, so that a rank with slow compilations gets the others' idle cores."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0))
     return max(min(allowed, _SHARES * (os.cpu_count() or 1) // ranks_on_this_host()), 1)

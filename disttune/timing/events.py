@@ -117,13 +117,13 @@ class EventTimer(Timer):
     def _time_round(self, batch: Sequence[Launch], before: Before | None) -> list[float | Exception]:
         if not batch:
             return []
-        turn = nullcontext() if self.lockstep else gpu_lock(self._device)
+        lock = nullcontext() if self.lockstep else gpu_lock(self._device)
         with torch.cuda.device(self._device), _borrow_spans(self._device, len(batch)) as spans:
             gate = self._gate = self._gate or make_gate(self._device, lockstep=self.lockstep)
             if self._cold_l2 and self._flush is None:
                 self._flush = L2Flush(self._device, self._flush_bytes)
             tickets: list[int] = []
-            with turn, gc_paused():
+            with lock, gc_paused():
                 try:
                     errors = self._queue(batch, before, spans, gate, tickets)
                     torch.cuda.synchronize(self._device)

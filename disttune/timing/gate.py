@@ -10,8 +10,8 @@ from disttune.timing.delay import delay_kernel
 from disttune.timing.kernels import Kernels, load_kernels
 from disttune.timing.messages import warn_once
 
-MAX_PATIENCE_NS = 50_000_000
-MIN_PATIENCE_NS = 1_000_000
+MAX_LIMIT_NS = 50_000_000
+MIN_LIMIT_NS = 1_000_000
 # A round is cut into many gates: the device works on one while the host fills the next, and the launch queue
 # can't fill up behind a closed one.
 HOLD_NS = 200_000
@@ -46,7 +46,7 @@ class SignalledGate:
     def __init__(self, signals: Signals, *, lockstep: bool) -> None:
         self._signals = signals
         self._lockstep = lockstep
-        self._patience_ns = MAX_PATIENCE_NS
+        self._limit_ns = MAX_LIMIT_NS
         self._slowest_ns = 0
         self._closed_at_ns = self._held_at_ns = 0
         self._held = 0
@@ -62,7 +62,7 @@ class SignalledGate:
         if self._held and self._is_spent():
             self.release()
         if not self._held:
-            self.ticket = self._signals.queue_gate(stream.cuda_stream, self._patience_ns)
+            self.ticket = self._signals.queue_gate(stream.cuda_stream, self._limit_ns)
             self._closed_at_ns = perf_counter_ns()
         self._held += 1
         self._held_at_ns = perf_counter_ns()
@@ -82,25 +82,25 @@ class SignalledGate:
         words = self._signals.words
         words[_RELEASED] = max(words[_RELEASED], self.ticket)  # a nested timer may have gone further
         if self._has_expired():
-            self._lose_patience()
+            self._shorten_limit()
 
     def _has_expired(self) -> bool:
         return self._signals.words[_EXPIRED] >= self.ticket
 
     def _is_spent(self) -> bool:
         # The first collective after a gate also waits for the slowest rank's host, so lockstep wants few gates.
-        hold_ns = self._patience_ns // 4 if self._lockstep else HOLD_NS
+        hold_ns = self._limit_ns // 4 if self._lockstep else HOLD_NS
         return self._held >= MAX_HELD or perf_counter_ns() - self._closed_at_ns > hold_ns or self._has_expired()
 
-    def _lose_patience(self) -> None:
-        if self._patience_ns < MAX_PATIENCE_NS:  # once may be the scheduler's doing
+    def _shorten_limit(self) -> None:
+        if self._limit_ns < MAX_LIMIT_NS:  # once may be the scheduler's doing
             warn_once("A timed launch waits for the device or is very slow to queue, so its samples include host time.")
-        needed_ns = MIN_PATIENCE_NS + 2 * self._slowest_ns
-        self._patience_ns = min(max(self._patience_ns // 4, needed_ns), MAX_PATIENCE_NS - 1)
+        needed_ns = MIN_LIMIT_NS + 2 * self._slowest_ns
+        self._limit_ns = min(max(self._limit_ns // 4, needed_ns), MAX_LIMIT_NS - 1)
 
 
 class FixedGate:
-    """The stand-in without NVRTC: a delay ahead of each launch, twice as long as the slowest took to queue."""
+    """Without NVRTC: a delay ahead of each launch, twice as long as the slowest took to queue."""
 
     MIN_US, MAX_US = 200, 5_000
     ticket = reached = 0

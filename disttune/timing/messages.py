@@ -1,16 +1,13 @@
 """Warnings that a process gives only once."""
 
-import logging
+from disttune.log import Notices
 
-logger = logging.getLogger("disttune")
-_said: set[str] = set()
+_notices = Notices()
 
 
 def warn_once(template: str, *args: object) -> None:
     """Log a warning, unless one with the same template has been logged."""
-    if template not in _said:
-        _said.add(template)
-        logger.warning(template, *args)
+    _notices.warn(template, template, *args)
 
 
 def brief(error: BaseException) -> str:

@@ -13,8 +13,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.fixture(autouse=True)
-def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(messages, "_said", set())
+def nothing_said_yet():
+    messages._notices.clear()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from disttune.sources import source_path
 from disttune.timing import gate as gate_module
-from disttune.timing.gate import MAX_HELD, MAX_PATIENCE_NS, SignalledGate
+from disttune.timing.gate import MAX_HELD, MAX_LIMIT_NS, SignalledGate
 
 STREAM = SimpleNamespace(cuda_stream=0)
 
@@ -51,7 +51,7 @@ def device(clock, monkeypatch):
 )
 def test_a_gate_holds_a_bounded_time_and_count(device, clock, host_us, lockstep, gates):
     device.run_round([clock.step("launch", host_us)] * 2 * MAX_HELD, lockstep)
-    assert device.limits_ns == [MAX_PATIENCE_NS] * gates
+    assert device.limits_ns == [MAX_LIMIT_NS] * gates
 
 
 def test_syncing_launches_soon_cost_little_and_are_reported_once(device, clock, caplog):

@@ -6,7 +6,7 @@ import torch
 
 from disttune.cli.doctor.findings import DELAY_US, reads_true
 from disttune.timing import DistributedBenchContext, bench, delay_kernel, make_timer
-from disttune.timing.base import current_device
+from disttune.timing.base import current_device, sample_or_raise
 from disttune.timing.locks import gpu_lock
 
 _ATTEMPTS = 3
@@ -34,12 +34,7 @@ def _with_tuner(name: str) -> float:
             raise error
         if timer.describe()["name"] != name:
             raise RuntimeError("a delay kernel can't be captured in a CUDA graph")
-        samples = []
-        for result in timer.sample([_delay] * _SAMPLES):
-            if isinstance(result, Exception):
-                raise result
-            samples.append(result)
-    return min(samples)
+        return min(sample_or_raise(timer, _delay, _SAMPLES))
 
 
 def _with_bench(name: str) -> float:
