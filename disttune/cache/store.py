@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from disttune.cache import document, limits, sidecars
 from disttune.cache.atomic import fill, move, refuse_read_only, status_of_file, write_atomically
-from disttune.cache.drafts import only_draft
 from disttune.cache.entry import Entry, StorageKey, merge_into
 from disttune.cache.errors import CacheError, as_cache_error, warn_once
 from disttune.cache.journal import read_journals
 from disttune.cache.locks import POLL_S, LockableFile, LockBusy, locked
 from disttune.cache.pins import Pin, Pins
 from disttune.cache.records import checked_lines, entry_lines, pin_line
+from disttune.cache.temporaries import sole_temporary
 from disttune.cache.text import counted
 from disttune.collector import gc_paused
 
@@ -121,7 +121,7 @@ def check_writable(path: AnyPath) -> None:
         try:
             probe.write(document.HEADER)  # a full disk may still grant an empty file
         except OSError as error:
-            if error.errno != errno.ESTALE:  # a saver on another host took it for a draft
+            if error.errno != errno.ESTALE:  # a saver on another host took it for a temporary file
                 raise
         finally:
             probe.remove()
@@ -133,23 +133,23 @@ def _update(path: Path, change: Change, lock_timeout_s: float, *, strict: bool) 
     deadline = time.monotonic() + lock_timeout_s
     with locked(path, sidecars.beside(path, "lock"), lock_timeout_s):
         for number in range(_SAVE_ATTEMPTS):
-            with only_draft(path, deadline) as draft:
+            with sole_temporary(path, deadline) as temporary:
                 started = time.monotonic()
                 try:
-                    if _try_update(path, draft, change, strict):
+                    if _try_update(path, temporary, change, strict):
                         return
                 except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ESTALE):  # a draft was removed, here or from afar
+                    if error.errno not in (errno.ENOENT, errno.ESTALE):  # another saver removed the temporary file
                         raise
                 now = time.monotonic()
             if now >= deadline:
                 raise LockBusy(f"{path}: can't be saved: other jobs have kept saving it for {lock_timeout_s:g} s")
-            # Rivals that start again together would remove each other's drafts again.
+            # Savers that start again together would remove each other's temporary files again.
             time.sleep(min(_JITTER.uniform(0, (number + 1) * (now - started + POLL_S)), deadline - now))
     raise CacheError(f"{path}: can't be saved: another program keeps changing it")
 
 
-def _try_update(path: Path, draft: LockableFile, change: Change, strict: bool) -> bool:
+def _try_update(path: Path, temporary: LockableFile, change: Change, strict: bool) -> bool:
     journals = read_journals(path)
     before = _status(path)
     data = _read(path)
@@ -165,10 +165,10 @@ def _try_update(path: Path, draft: LockableFile, change: Change, strict: bool) -
             refuse_read_only(path, before)
         if damaged and content:
             write_atomically(path, _aside(path, content), content, before)
-        fill(draft, text, before)
+        fill(temporary, text, before)
         if _stamp(_status(path)) != _stamp(before):
             return False
-        move(draft, path)
+        move(temporary, path)
     for journal in journals:
         journal.remove_if_abandoned()
     return True

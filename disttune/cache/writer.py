@@ -11,10 +11,10 @@ from disttune.cache.locks import LockBusy
 from disttune.cache.pins import Pin
 from disttune.cache.store import LOCK_TIMEOUT_S, AnyPath, Withdrawn, resolve, save_entries
 
-# A fold rewrites the whole file. Pausing for a multiple of its cost bounds its share of the time, at any size.
+# A checkpoint rewrites the whole file. Pausing for a multiple of its cost bounds its share of the time.
 _PAUSE_PER_COST = 40
 _SHORTEST_PAUSE_S = 1.0
-_FOLD_LOCK_TIMEOUT_S = 0.25  # other ranks may be waiting for this one, and the journal already has the entries
+_CHECKPOINT_LOCK_TIMEOUT_S = 0.25  # other ranks may be waiting for this one, and the journal already has the entries
 
 
 class CacheWriter:
@@ -27,7 +27,7 @@ class CacheWriter:
         self._journal = Journal(self.path)
         self._unsaved: list[Entry] = []  # kept here too, in case the journal fails or is removed
         self._reported: list[Journalled] = []
-        self._next_fold = -float("inf")
+        self._next_checkpoint = -float("inf")
 
     def add(self, entries: Iterable[Entry]) -> None:
         """Make `entries` survive a kill. Trouble with the disk is a warning, since tuning can go on without it."""
@@ -41,8 +41,8 @@ class CacheWriter:
                 cause = error.strerror or error
                 warn_once(f"{self.path}: can't write a journal beside it: {cause}; a kill would lose recent entries")
             self._unsaved += entries
-            if self.owns_file and monotonic() >= self._next_fold:
-                self._fold()
+            if self.owns_file and monotonic() >= self._next_checkpoint:
+                self._checkpoint()
 
     def leftovers(self) -> list[Entry]:
         """The entries in journals whose writers have closed them or died. Doesn't read the main file."""
@@ -73,16 +73,16 @@ class CacheWriter:
         with self._lock:
             self._journal.close()
 
-    def _fold(self) -> None:
+    def _checkpoint(self) -> None:
         started = monotonic()
         try:
-            self._save((), _FOLD_LOCK_TIMEOUT_S)
+            self._save((), _CHECKPOINT_LOCK_TIMEOUT_S)
         except LockBusy:
-            pass  # its holder absorbs our journal, or the next fold does
+            pass  # its holder absorbs our journal, or the next checkpoint does
         except CacheError as error:
             warn_once(f"{error}; tuning goes on, and saving will be tried again")
         ended = monotonic()
-        self._next_fold = ended + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * (ended - started))
+        self._next_checkpoint = ended + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * (ended - started))
 
     def _save(
         self, entries: Iterable[Entry], lock_timeout_s: float, withdrawn: Withdrawn = (), pins: Iterable[Pin] = ()

@@ -102,12 +102,8 @@ def _initialized(made: Any, original: torch.Tensor, shape: tuple[int, ...], inde
     if not isinstance(made, torch.Tensor) or made.shape != shape:
         got = tuple(made.shape) if isinstance(made, torch.Tensor) else type(made).__name__
         raise ValueError(f"the initializer of input {index} must return a tensor of shape {shape}, not {got}")
-    is_alike = (made.dtype, made.device, stride_order(made)) == (
-        original.dtype,
-        original.device,
-        stride_order(original),
-    )
-    if is_alike and not has_gaps(original, shape):
+    is_alike = made.dtype == original.dtype and made.device == original.device
+    if is_alike and stride_order(made) == stride_order(original) and not has_gaps(original, shape):
         return made
     # The entry is stored under the caller's dtype and layout, so those are what must be measured.
     return _empty_like(original, shape).copy_(made)

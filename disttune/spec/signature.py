@@ -36,18 +36,11 @@ def float_text(value: float) -> str | None:
     return _SPECIAL_FLOATS.get(value) or (None if value > 0 else "negative" if value < 0 else "nan")
 
 
-def is_ordinary_float(value: Any) -> bool:
-    """Whether it shares its key with other floats."""
-    return isinstance(value, _FLOATS) and value not in _SPECIAL_FLOATS and value == value
-
-
 def key_text(value: Any, depth: int = 0) -> str | None:
     """What the key has of an argument that isn't a tensor: all that may choose a path. None if it has nothing."""
     if isinstance(value, _FLOATS):
         return float_text(float(value))
-    if is_keyed(value) or isinstance(value, _FUNCTIONS):
-        return stable_text(value)
-    if isinstance(value, np.ndarray):
+    if is_keyed(value) or isinstance(value, (*_FUNCTIONS, np.ndarray)):
         return stable_text(value)
     if isinstance(value, torch.nn.Module):
         return _module_text(value, depth)
@@ -92,9 +85,10 @@ def options_in(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def ordinary_floats(values: Iterable[Any], depth: int = 0) -> Iterator[float]:
+def ordinary_floats(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
+    """Those that share their key with other floats."""
     for value in values:
-        if is_ordinary_float(value):
+        if isinstance(value, _FLOATS) and value not in _SPECIAL_FLOATS and value == value:
             yield value
         elif depth <= _MAX_DEPTH:
             yield from ordinary_floats(options_in(value).values(), depth + 1)

@@ -100,7 +100,10 @@ class BucketSpace:
         return self._axes
 
     def key_shapes(self, bucket: Bucket) -> Shapes:
-        shapes = self._resized(bucket)
+        shapes = list(map(list, self._shapes))
+        for dims, size in zip(self._dynamic, bucket, strict=True):
+            for index, dim in dims:
+                shapes[index][dim] = size
         for _, index, dim in self._constrained:
             shapes[index][dim] = CONSTRAINED
         ignored = self._config.key_ignore
@@ -119,13 +122,6 @@ class BucketSpace:
             (size,) = checked_sizes((spec.infer_shape(list(profile.get_opt_shapes())),), "infer_shape")
             profile.shapes[index][dim] = DynamicDim(size, size, size)
         return profile
-
-    def _resized(self, bucket: Bucket) -> list[list[int]]:
-        shapes = list(map(list, self._shapes))
-        for dims, size in zip(self._dynamic, bucket, strict=True):
-            for index, dim in dims:
-                shapes[index][dim] = size
-        return shapes
 
     def _bucket_of(self, spec: DynamicTensorSpec, size: int) -> int:
         mapped, limit = self._mapped(spec, size), self._config.tune_max_num_tokens

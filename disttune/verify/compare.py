@@ -1,7 +1,7 @@
 """Whether two tensors differ by more than rounding does.
 
 How much that is depends on the terms of a sum, and not on its result. So it is measured: the default is run again on
-inputs that are nudged in their last place, and a candidate may differ from it a few times as much as those probes do.
+inputs that are perturbed in their last place, and a candidate may differ a few times as much as those probes do.
 """
 
 import math

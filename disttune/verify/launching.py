@@ -72,16 +72,16 @@ class RecordedLauncher:
         guard, returned, errors = self._guard, list[Any](), list[Exception]()
         guard.notice_others()
         guard.restore()
-        twins = _twins({item: bits for item, bits in start.items() if not item.written})
+        copies = _copies_with({item: bits for item, bits in start.items() if not item.written})
         # Where arguments overlap, the last one's values stand.
-        is_shared = len({storage_of(twin) for twin in twins.values()}) < len(twins)
-        given = {item: _bits(twin).clone() if is_shared else start[item] for item, twin in twins.items()}
-        others = {id(item.argument): _in_form_of(item.argument, twin) for item, twin in twins.items()}
+        is_shared = len({storage_of(copy) for copy in copies.values()}) < len(copies)
+        given = {item: _bits(copy).clone() if is_shared else start[item] for item, copy in copies.items()}
+        others = {id(item.argument): _in_form_of(item.argument, copy) for item, copy in copies.items()}
         arguments = Arguments(*replaced(tuple(self._arguments), others)) if others else self._arguments
         saved = [(bits, bits.clone()) for bits, _ in buffers]
 
         def prepare() -> None:
-            for bits, other in (*((item.bits, start[item]) for item in start if item not in twins), *buffers):
+            for bits, other in (*((item.bits, start[item]) for item in start if item not in copies), *buffers):
                 write_bits(bits, other)
             dirty_free_memory(self._result_sizes)
             self._randomness.reseed()
@@ -99,12 +99,12 @@ class RecordedLauncher:
             error = self._timer.first_launch(launch, prepare)
             self._randomness.attribute(None, keeps_stream=True)
             guard.notice_writes(returned, large_too=True)
-            now = {item: _bits(twins[item]) if item in twins else item.bits for item in guard.watched}
-            for item in twins:
+            now = {item: _bits(copies[item]) if item in copies else item.bits for item in guard.watched}
+            for item in copies:
                 item.written |= item.snapshot is not None and not torch.equal(now[item], given[item])
             if error := error or next(iter(errors), None):
                 return error.with_traceback(None)
-            storages = {storage_of(twins.get(item, item.tensor)): item.name for item in reversed(guard.watched)}
+            storages = {storage_of(copies.get(item, item.tensor)): item.name for item in reversed(guard.watched)}
             return self._recorded(returned, {item: copy_of(now[item]) for item in guard.written}, storages)
         finally:
             for bits, before in saved:
@@ -125,24 +125,24 @@ class RecordedLauncher:
         return Results(leaves, written, self._randomness.drawn(), memory, whole, returns_none)
 
 
-def _twins(start: Mapping[Watched, torch.Tensor]) -> dict[Watched, torch.Tensor]:
+def _copies_with(start: Mapping[Watched, torch.Tensor]) -> dict[Watched, torch.Tensor]:
     """Tensors like the arguments in all but their values: in strides, alignment, attributes and what they share."""
     storages: dict[int | None, torch.UntypedStorage] = {}
-    twins = {}
+    copies = {}
     for item, bits in start.items():
         tensor = item.tensor
         if (address := storage_of(tensor)) not in storages:
-            storages[address] = _copied(tensor.untyped_storage())
-        twin = twins[item] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        twin.set_(storages[address], tensor.storage_offset(), tensor.shape, tensor.stride())
-        write_bits(_bits(twin), bits)
-        vars(twin).update(vars(tensor))
-        if (gradient := gradient_of(tensor)) is not None and gradient.dtype == twin.dtype:
-            twin.grad = gradient
-    return twins
+            storages[address] = _copy_of_storage(tensor.untyped_storage())
+        copy = copies[item] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        copy.set_(storages[address], tensor.storage_offset(), tensor.shape, tensor.stride())
+        write_bits(_bits(copy), bits)
+        vars(copy).update(vars(tensor))
+        if (gradient := gradient_of(tensor)) is not None and gradient.dtype == copy.dtype:
+            copy.grad = gradient
+    return copies
 
 
-def _copied(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+def _copy_of_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """At an address that the allocator won't give to a tensor, as an op may keep packed weights by their address."""
     size = storage.nbytes()
     require_room(size, storage.device)
@@ -154,8 +154,8 @@ def _copied(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return memory
 
 
-def _in_form_of(argument: Any, twin: torch.Tensor) -> Any:
-    return twin.numpy() if isinstance(argument, np.ndarray) else twin
+def _in_form_of(argument: Any, copy: torch.Tensor) -> Any:
+    return copy.numpy() if isinstance(argument, np.ndarray) else copy
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

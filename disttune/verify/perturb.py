@@ -5,7 +5,7 @@ import torch
 from disttune.verify.compare import BF16_ROUNDOFF, is_float, roundoff_of
 
 
-def nudged(values: torch.Tensor, roundoff: float, generator: torch.Generator) -> torch.Tensor | None:
+def perturbed(values: torch.Tensor, roundoff: float, generator: torch.Generator) -> torch.Tensor | None:
     """Each float moves by -1, 0 or 1 in the last place that an op working to `roundoff` keeps."""
     if not is_float(values.dtype) or not values.numel():
         return None
@@ -22,7 +22,7 @@ def nudged(values: torch.Tensor, roundoff: float, generator: torch.Generator) ->
     return torch.where(wide.isfinite(), moved, wide).to(values.dtype)
 
 
-def nudge_size(values: torch.Tensor, working: float, has_narrow_operand: bool) -> float:
+def perturbation_size(values: torch.Tensor, working: float, has_narrow_operand: bool) -> float:
     """Beside 16-bit operands, float32 holds what needs its precision, such as running sums of logarithms."""
     own = roundoff_of(values.dtype)
     return own if has_narrow_operand or values.dtype != torch.float32 else max(own, working)

@@ -21,13 +21,13 @@ _MIN_ROW = 8  # all of a shorter row may be nearly unchanged by chance
 _DYNAMO = "torch._dynamo.eval_frame"
 
 
-def disturbed(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype, roundoff: float) -> torch.Tensor | None:
+def poisoned(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype, roundoff: float) -> torch.Tensor | None:
     """Other starting bits for the elements that would pass unwritten, if there are such."""
     if not before.numel():
         return None
     dtype = dtype.to_real()
     if is_float(dtype):
-        return _disturbed_floats(before, after, dtype, _NEAR * max(roundoff, roundoff_of(dtype)))
+        return _poisoned_floats(before, after, dtype, _NEAR * max(roundoff, roundoff_of(dtype)))
     if not bool((unchanged := after == before).any()):
         return None
     result = before.clone(memory_format=torch.contiguous_format)
@@ -38,7 +38,7 @@ def disturbed(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype, rou
     return result
 
 
-def _disturbed_floats(
+def _poisoned_floats(
     before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype, tolerance: float
 ) -> torch.Tensor | None:
     limits, wide = torch.finfo(dtype), torch.float64 if dtype == torch.float64 else torch.float32

@@ -52,16 +52,15 @@ class _TensorHeader(State):
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self._tensor = tensor
-        super().__init__(name, lambda: [tensor.data, gradient_of(tensor)], functools.partial(_set_header, tensor))
+        super().__init__(name, lambda: [tensor.data, gradient_of(tensor)], self._set)
 
     def has_changed_since(self, earlier: Any) -> bool:
         data, gradient = earlier
         return _view_of(self._tensor) != _view_of(data) or gradient_of(self._tensor) is not gradient
 
-
-def _set_header(tensor: torch.Tensor, header: list[Any]) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data, tensor.grad = header
+    def _set(self, header: list[Any]) -> None:
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._tensor.data, self._tensor.grad = header
 
 
 class _WholeTensor(State):
@@ -95,7 +94,8 @@ def state_of(name: str, value: Any, *, has_bits: bool = False) -> State | None:
     if isinstance(value, torch.Generator):
         return _pickled(name, lambda: value.get_state().numpy(), lambda s: value.set_state(torch.from_numpy(s)))
     if isinstance(value, np.ndarray):
-        return None if has_bits or not value.flags.writeable else _pickled(name, value.copy, _assigning_to(value))
+        is_covered = has_bits or not value.flags.writeable
+        return None if is_covered else _pickled(name, value.copy, functools.partial(np.copyto, value))
     if is_leaf(value) or isinstance(value, CALLABLES):
         return None
     if isinstance(value, Iterator | queue.SimpleQueue):
@@ -120,10 +120,6 @@ def state_of(name: str, value: Any, *, has_bits: bool = False) -> State | None:
 def _pickled(name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> State:
     """For states that hold arrays, which `==` doesn't reduce to a bool."""
     return State(name, lambda: pickle.dumps(read()), lambda data: write(pickle.loads(data)))
-
-
-def _assigning_to(array: np.ndarray) -> Callable[[np.ndarray], None]:
-    return lambda values: np.copyto(array, values)
 
 
 def _view_of(tensor: torch.Tensor) -> tuple[Any, ...]:

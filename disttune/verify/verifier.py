@@ -14,8 +14,8 @@ from disttune.verify.guard import Arguments, InputGuard, Watched
 from disttune.verify.launching import RecordedLauncher, Run
 from disttune.verify.layout import layout_difference, reused
 from disttune.verify.partials import are_partials, coverage
-from disttune.verify.perturb import is_uniform, nudge_size, nudged, varied
-from disttune.verify.poison import disturbed
+from disttune.verify.perturb import is_uniform, perturbation_size, perturbed, varied
+from disttune.verify.poison import poisoned
 from disttune.verify.randomness import RandomState
 from disttune.verify.results import Case, Matches, Mismatch, Noise, Results
 
@@ -181,7 +181,7 @@ class Verifier:
             if self._rules.is_foreign and not item.tensor.is_floating_point():  # it may be a lock
                 continue
             before = start.get(item, item.before)
-            other = disturbed(before, results.written.get(item, before), item.tensor.dtype, self._roundoff)
+            other = poisoned(before, results.written.get(item, before), item.tensor.dtype, self._roundoff)
             if other is not None:
                 stale[item] = other
         return stale
@@ -192,7 +192,7 @@ class Verifier:
         for earlier, later in reused(first.memory, second.memory):
             if later.view is None or earlier.version == later.version or (bits := bits_of(later.view)) is None:
                 continue
-            if (other := disturbed(bits, bits, later.view.dtype, self._roundoff)) is not None:
+            if (other := poisoned(bits, bits, later.view.dtype, self._roundoff)) is not None:
                 buffers.append((bits, other))
         return buffers
 
@@ -285,17 +285,17 @@ class Verifier:
         probes = 0 if self._rules.matches else _PROBES_OF_SMALL if is_small and not self._lockstep else _PROBES
         noise: Noise = {}
         for _ in range(probes):
-            probe = self._launcher.run(self._default, self._nudged(case), case.buffers)
+            probe = self._launcher.run(self._default, self._perturbed(case), case.buffers)
             for key, squares in case.noise_of(probe).items() if isinstance(probe, Results) else ():
                 noise[key] = noise.get(key, 0.0) + squares / probes
         case.noise = noise
 
-    def _nudged(self, case: Case) -> Start:
+    def _perturbed(self, case: Case) -> Start:
         start, watched = dict(case.start), self._guard.watched
         is_narrow = any(item.tensor.is_floating_point() and item.tensor.element_size() < 4 for item in watched)
         for item in filter(self._launcher.can_start_otherwise, watched):
             values = item.values(case.start_of(item))
-            moved = nudged(values, nudge_size(values, self._roundoff, is_narrow), self._generator(item))
+            moved = perturbed(values, perturbation_size(values, self._roundoff, is_narrow), self._generator(item))
             if moved is not None:
                 start[item] = moved.view(item.bits.dtype)
         return start

@@ -113,6 +113,6 @@ def _rebuilt(value: Any, parts: Parts) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if hasattr(type(value), "__del__"):
         raise TypeError(f"the copy of a {type(value).__name__} would close what it shares with the original")
-    twin = copy.copy(value) if isinstance(value, (*_CONTAINERS, types.SimpleNamespace)) else object.__new__(type(value))
-    refill(twin, parts)
-    return twin
+    new = copy.copy(value) if isinstance(value, (*_CONTAINERS, types.SimpleNamespace)) else object.__new__(type(value))
+    refill(new, parts)
+    return new

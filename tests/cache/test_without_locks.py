@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disttune.cache import CacheError, drafts, read_cache, revise, save_entries, sidecars, store
+from disttune.cache import CacheError, read_cache, revise, save_entries, sidecars, store, temporaries
 from tests.cache.samples import make_entry, names_in
 
 OURS, THEIRS = make_entry(1), make_entry(2)
@@ -33,7 +33,7 @@ SAVES = {
 @pytest.mark.parametrize("save", SAVES)
 @pytest.mark.parametrize("step", [(store, "_read"), (store, "_render"), (os, "fsync"), (os, "replace")])
 def test_a_saver_that_stalls_at_any_step_loses_nothing(path, apart, monkeypatch, step, save):
-    monkeypatch.setattr(drafts, "PATIENCE_S", 0)
+    monkeypatch.setattr(temporaries, "WAIT_S", 0)
     original = getattr(*step)
 
     def overtaken(*args):
@@ -60,16 +60,16 @@ def test_many_savers_with_slow_renames_all_finish(path, apart, monkeypatch, warn
     assert names_in(path.parent) == [path.name] and warnings == []
 
 
-def test_the_draft_of_a_job_that_died_on_another_host_only_delays_a_save(path, no_locks, monkeypatch):
+def test_the_temporary_of_a_job_that_died_on_another_host_only_delays_a_save(path, no_locks, monkeypatch):
     sidecars.beside(path, "tmp-00000000-1-00000000").touch()
     with pytest.raises(CacheError, match="another job is still writing"):
         save_entries(path, [OURS], lock_timeout_s=0)
-    monkeypatch.setattr(drafts, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(temporaries, "WAIT_S", 0.01)
     save_entries(path, [OURS])
     assert read_cache(path) == [OURS] and names_in(path.parent) == [path.name]
 
 
-def test_a_draft_that_another_nfs_client_removed_is_written_again(path, monkeypatch):
+def test_a_temporary_that_another_nfs_client_removed_is_written_again(path, monkeypatch):
     def stale(fd, fsync=os.fsync):
         monkeypatch.setattr(os, "fsync", fsync)
         raise OSError(errno.ESTALE, "Stale file handle")

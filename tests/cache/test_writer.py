@@ -34,7 +34,7 @@ def test_an_idle_writer_makes_nothing(path):
     assert names_in(path.parent) == []
 
 
-def test_the_owner_folds_at_once_and_then_journals(path, monkeypatch):
+def test_the_owner_saves_at_once_and_then_journals(path, monkeypatch):
     monkeypatch.setattr(writer_module, "monotonic", lambda: 0.0)
     writer = CacheWriter(path, owns_file=True)
     writer.add([A])
@@ -46,15 +46,15 @@ def test_the_owner_folds_at_once_and_then_journals(path, monkeypatch):
     assert names_in(path.parent) == [path.name]
 
 
-def test_folding_takes_a_small_share_of_the_time(path, monkeypatch):
-    now = folding = 0.0
+def test_saving_takes_a_small_share_of_the_time(path, monkeypatch):
+    now = saving = 0.0
     saved = []
 
     def slow_save(path, entries, **options):
-        nonlocal now, folding
+        nonlocal now, saving
         saved.extend(entries)
         now += 0.002 * len(saved)
-        folding += 0.002 * len(saved)
+        saving += 0.002 * len(saved)
 
     monkeypatch.setattr(writer_module, "monotonic", lambda: now)
     monkeypatch.setattr(writer_module, "save_entries", slow_save)
@@ -64,7 +64,7 @@ def test_folding_takes_a_small_share_of_the_time(path, monkeypatch):
         writer.add([make_entry(size)])
     writer.close()
     assert len(saved) > 1000
-    assert folding / now < 0.05
+    assert saving / now < 0.05
 
 
 @pytest.mark.parametrize("has_locks", [True, False])

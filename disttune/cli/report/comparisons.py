@@ -10,7 +10,7 @@ from disttune.cli.report.results import Finalist, Result
 
 _LEAST_GAP = 0.10
 _MARGINS_IN_A_GAP = 2  # both times are uncertain
-_LEAST_SAMPLES = 3  # the fewest whose median survives a freak one
+_LEAST_SAMPLES = 3  # the fewest whose median survives an outlier
 
 
 class Spread(NamedTuple):

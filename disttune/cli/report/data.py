@@ -13,7 +13,7 @@ from disttune.cache.text import bucket_name, counted
 from disttune.cli.report.comparisons import Comparison, spread_of
 from disttune.cli.report.families import Family, families_of
 from disttune.cli.report.results import Finalist, Result, name_of, searches
-from disttune.cli.report.stragglers import Field
+from disttune.cli.report.stragglers import DeviceRanks
 from disttune.cli.report.text import elapsed, visible
 from disttune.cli.report.totals import totals_of
 from disttune.cli.rows import bucket_text, environment_text, tactic_label
@@ -23,14 +23,14 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def page_data(
-    results: Sequence[Result], comparisons: Mapping[StorageKey, Comparison], fields: list[Field]
+    results: Sequence[Result], comparisons: Mapping[StorageKey, Comparison], devices: list[DeviceRanks]
 ) -> dict[str, Any]:
     by_op = defaultdict(list)
     for result in results:
         by_op[result.entry.key.op].append(result)
-    packer = _Packer(comparisons, fields, name_devices=len({result.entry.environment for result in results}) > 1)
+    packer = _Packer(comparisons, devices, name_devices=len({result.entry.environment for result in results}) > 1)
     ops = [packer.op(name, by_op[name]) for name in sorted(by_op, key=_counting_order)]
-    return {"ops": ops, "fields": [_field(field) for field in fields], "shared": packer.shared()}
+    return {"ops": ops, "devices": [_ranks_on(device) for device in devices], "shared": packer.shared()}
 
 
 def _counting_order(name: str) -> tuple[str, str]:
@@ -38,21 +38,21 @@ def _counting_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
-def _field(field: Field) -> dict[str, Any]:
-    slow = {straggler.rank for straggler in field.stragglers}
+def _ranks_on(device: DeviceRanks) -> dict[str, Any]:
+    slow = {straggler.rank for straggler in device.stragglers}
     return {
-        "device": visible(environment_text(field.environment)),
-        "buckets": field.buckets,
-        "ranks": [[s.rank, round(s.ratio, 2), s.buckets, s.slow_buckets, s.rank in slow] for s in field.standings],
+        "name": visible(environment_text(device.environment)),
+        "buckets": device.buckets,
+        "ranks": [[s.rank, round(s.ratio, 2), s.buckets, s.slow_buckets, s.rank in slow] for s in device.summaries],
     }
 
 
 class _Packer:
     def __init__(
-        self, comparisons: Mapping[StorageKey, Comparison], fields: list[Field], *, name_devices: bool
+        self, comparisons: Mapping[StorageKey, Comparison], devices: list[DeviceRanks], *, name_devices: bool
     ) -> None:
         self._comparisons, self._name_devices = comparisons, name_devices
-        self._stragglers = {field.environment: {s.rank for s in field.stragglers} for field in fields}
+        self._stragglers = {device.environment: {s.rank for s in device.stragglers} for device in devices}
         self._indexes: dict[Hashable, int] = {}
 
     def shared(self) -> list[Any]:

@@ -26,10 +26,10 @@ def render(cache: Stored, name: str) -> str:
     entries, pins = cache
     results = [read_result(as_served(entry, cache)) for entry in entries]
     comparisons = compare_ranks(results)
-    fields = judge_ranks(comparisons.values())
+    devices = judge_ranks(comparisons.values())
     style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
     # ASCII, and with no `<`, so nothing in it can end its element.
-    data = json.dumps(page_data(results, comparisons, fields), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(page_data(results, comparisons, devices), separators=(",", ":"), allow_nan=False)
     return _template().render(
         name=name,
         ops=len({entry.key.op for entry in entries}),
@@ -37,8 +37,8 @@ def render(cache: Stored, name: str) -> str:
         last_tuned=_date(max((entry.tuned_at_us for entry in entries), default=0)),
         totals=totals_of(results),
         pins=[(pin.op, bucket_text(pin), pin.device or "any", pin_text(pin)) for pin in pins.active()],
-        fields=fields,
-        stragglers=[(field.environment, straggler) for field in fields for straggler in field.stragglers],
+        devices=devices,
+        stragglers=[(device.environment, straggler) for device in devices for straggler in device.stragglers],
         data=data.replace("<", "\\u003c"),
         style=style,
         script=script,

@@ -15,7 +15,7 @@ _LEAST_SHARE = 0.25  # of all buckets: a throttled GPU keeps up in the small one
 _LEAST_BUCKETS = 3
 
 
-class Standing(NamedTuple):
+class RankSummary(NamedTuple):
     rank: int
     ratio: float  # the median, over its buckets, of its time over the typical rank's
     buckets: int
@@ -30,48 +30,48 @@ class Straggler(NamedTuple):
     ops: tuple[str, ...]  # empty, unless it is slow only in these; the counts are then theirs
 
 
-class Field(NamedTuple):
+class DeviceRanks(NamedTuple):
     """The ranks on one kind of device. Rank 2 of another is another GPU."""
 
     environment: Environment
     buckets: int
-    standings: list[Standing]
+    summaries: list[RankSummary]
     stragglers: list[Straggler]
 
 
-def judge_ranks(comparisons: Iterable[Comparison]) -> list[Field]:
+def judge_ranks(comparisons: Iterable[Comparison]) -> list[DeviceRanks]:
     by_environment = defaultdict(list)
     for comparison in {comparison.result.entry.storage_key: comparison for comparison in comparisons}.values():
         if not comparison.caveat:
             by_environment[comparison.result.entry.environment].append(comparison)
-    return [_field(environment, buckets) for environment, buckets in sorted(by_environment.items())]
+    return [_on_device(environment, buckets) for environment, buckets in sorted(by_environment.items())]
 
 
-def _field(environment: Environment, buckets: Sequence[Comparison]) -> Field:
+def _on_device(environment: Environment, buckets: Sequence[Comparison]) -> DeviceRanks:
     by_rank = defaultdict(list)
     for bucket in buckets:
         for rank in bucket.ratios:
             by_rank[rank].append(bucket)
-    standings = [
-        Standing(rank, statistics.median(b.ratios[rank] for b in own), len(own), sum(rank in b.slow for b in own))
+    summaries = [
+        RankSummary(rank, statistics.median(b.ratios[rank] for b in own), len(own), sum(rank in b.slow for b in own))
         for rank, own in sorted(by_rank.items())
     ]
     # Ranks that are slow most of the time say nothing about the noise, and would hide each other.
-    ordinary = {standing.rank: standing for standing in standings if 2 * standing.slow_buckets <= standing.buckets}
+    ordinary = {summary.rank: summary for summary in summaries if 2 * summary.slow_buckets <= summary.buckets}
     slow, seen = sum(s.slow_buckets for s in ordinary.values()), sum(s.buckets for s in ordinary.values())
     stragglers = []
-    for standing in standings:
-        own = ordinary.get(standing.rank, Standing(standing.rank, 1.0, 0, 0))
+    for summary in summaries:
+        own = ordinary.get(summary.rank, RankSummary(summary.rank, 1.0, 0, 0))
         others_slow, others_seen = slow - own.slow_buckets, seen - own.buckets
         # A few buckets can't show that noise is rare, so the count is taken at the top of its range.
         chance = min(max(_LEAST_CHANCE, (others_slow + math.sqrt(others_slow) + 0.5) / (others_seen + 1)), 0.5)
-        if standing.slow_buckets and (found := _straggler(standing, by_rank[standing.rank], chance, len(standings))):
+        if summary.slow_buckets and (found := _straggler(summary, by_rank[summary.rank], chance, len(summaries))):
             stragglers.append(found)
-    return Field(environment, len(buckets), standings, sorted(stragglers, key=lambda straggler: -straggler.ratio))
+    return DeviceRanks(environment, len(buckets), summaries, sorted(stragglers, key=lambda straggler: -straggler.ratio))
 
 
-def _straggler(standing: Standing, buckets: Sequence[Comparison], chance: float, ranks: int) -> Straggler | None:
-    rank = standing.rank
+def _straggler(summary: RankSummary, buckets: Sequence[Comparison], chance: float, ranks: int) -> Straggler | None:
+    rank = summary.rank
     seen = Counter(bucket.result.entry.key.op for bucket in buckets)
     slow = Counter(bucket.result.entry.key.op for bucket in buckets if rank in bucket.slow)
 
@@ -79,8 +79,8 @@ def _straggler(standing: Standing, buckets: Sequence[Comparison], chance: float,
         return hits >= max(_LEAST_BUCKETS, share * trials) and _tail(hits, trials, chance) * tests < _FALSE_ALARM
 
     ops: set[str] = set()
-    always = standing.slow_buckets == standing.buckets
-    if not always and not stands_out(standing.slow_buckets, standing.buckets, _LEAST_SHARE, ranks):
+    always = summary.slow_buckets == summary.buckets
+    if not always and not stands_out(summary.slow_buckets, summary.buckets, _LEAST_SHARE, ranks):
         ops = {op for op in slow if stands_out(slow[op], seen[op], 0.5, ranks * len(seen))}
         if not ops:
             return None

@@ -17,13 +17,14 @@ from disttune.integrations.compiler.modes import (
     autocast_state,
     below_autograd,
     constants_allowed,
+    is_capturable,
     is_exporting,
     is_inside_compiler,
     is_tracing,
 )
-from disttune.integrations.compiler.op import Op, find_op
-from disttune.integrations.compiler.outputs import fake_outputs, fitted_outputs, new_tensors
-from disttune.integrations.compiler.plan import Operands, Output, Plan, read_plan, take_apart, write_plan
+from disttune.integrations.compiler.op import LOOK_UP, Op, find_op, keep
+from disttune.integrations.compiler.outputs import fake_outputs, fitted_outputs, new_tensors, with_result
+from disttune.integrations.compiler.plan import Operands, Output, Plan, read_plan, specialized, take_apart, write_plan
 from disttune.integrations.compiler.trees import tensors_of
 
 MAX_OUTPUTS_BESIDE_WRITES = 8  # torch can't functionalize an op that writes and returns a list
@@ -33,7 +34,17 @@ _UNCAPTURED, _RANDOM = "_uncaptured", "_random"
 _BACKENDS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
 
-def emit(op: Op, plan: Plan, operands: Operands, *, capturable: bool) -> Any:
+def trace(op: Op, values: Sequence[Any], tactic: Any = LOOK_UP) -> Any:
+    """A call on fake tensors, which becomes one opaque node of the graph."""
+    if any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors_of(values)):
+        return op.run_default(values)  # a subclass such as DTensor has rules for torch's ops only
+    arguments, operands = take_apart(op, values)
+    plan = with_result(op, Plan(arguments, specialized(tactic), autocast_state()), operands)
+    keep(op)
+    return _emit(op, plan, operands)
+
+
+def _emit(op: Op, plan: Plan, operands: Operands) -> Any:
     """Call the torch op that fits `plan`, and give its outputs the form of the op's own result."""
     count = sum(type(item) is Output for item in plan.returned)
     if not operands.written and not count:
@@ -47,7 +58,7 @@ def emit(op: Op, plan: Plan, operands: Operands, *, capturable: bool) -> Any:
     name = f"write_{count}" if operands.written else "call" if count == 1 else "call_many"
     if plan.is_random and operands.read and not operands.written:
         name += _RANDOM
-    outputs = _dispatch(name if capturable else name + _UNCAPTURED, op.reference, write_plan(plan), operands)
+    outputs = _dispatch(name if is_capturable() else name + _UNCAPTURED, op.reference, write_plan(plan), operands)
     return plan.result_from(outputs, operands.written)
 
 

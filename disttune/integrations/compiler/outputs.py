@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from disttune.integrations.compiler.modes import autocast_as, constants_allowed, fake_mode, without_guards
 from disttune.integrations.compiler.op import Op
 from disttune.integrations.compiler.plan import WRITTEN, Operands, Output, Plan, Slot
-from disttune.integrations.compiler.trees import map_leaves, position_in, tensors_of
+from disttune.integrations.compiler.trees import map_leaves, tensors_of
 from disttune.log import describe_error
 from disttune.spec.memory import version_of
 
@@ -31,14 +31,14 @@ def with_result(op: Op, plan: Plan, operands: Operands) -> Plan:
             return None
         if not isinstance(leaf, Tensor):
             raise TypeError(f"to be compiled, {op.name!r} must return tensors or None, not {type(leaf).__name__}")
-        index = position_in(written, leaf)
+        index = next((index for index, tensor in enumerate(written) if tensor is leaf), None)
         returned.append(_describe(leaf) if index is None else Slot(WRITTEN, index))
         return returned[-1]
 
-    with _off_the_record():
+    with _outside_the_graph():
         with _RandomWatch() as watch:
             result, written = _run_fake(op, plan, operands)
-        # No stand-in needs a gradient, so this one comes from a tensor that the op doesn't know of.
+        # No placeholder needs a gradient, so this one comes from a tensor that the op doesn't know of.
         if any(tensor.grad_fn for tensor in tensors_of([result, written])) and not op.reaches_grad(()):
             raise TypeError(f"{op.name!r} uses a tensor that needs a gradient: pass it as an argument")
         if watch.has_drawn or op.may_be_random():
@@ -86,8 +86,8 @@ class _RandomWatch(TorchDispatchMode):
 
 
 def _run_fake(op: Op, plan: Plan, operands: Operands) -> tuple[Any, list[Tensor]]:
-    """The result on stand-ins, and those of them that may be written."""
-    read, written = ([_stand_in(tensor) for tensor in group] for group in (operands.read, operands.written))
+    """The result on placeholders, and those of them that may be written."""
+    read, written = ([_placeholder(tensor) for tensor in group] for group in (operands.read, operands.written))
     versions = list(map(version_of, read))
     try:
         with autocast_as(plan.autocast), constants_allowed():
@@ -102,15 +102,15 @@ def _run_fake(op: Op, plan: Plan, operands: Operands) -> tuple[Any, list[Tensor]
     return result, written
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    stand_in = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+def _placeholder(tensor: Tensor) -> Tensor:
+    placeholder = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     # Otherwise a kernel could be launched on a null pointer.
-    torch._C._set_throw_on_mutable_data_ptr(stand_in)
-    return stand_in
+    torch._C._set_throw_on_mutable_data_ptr(placeholder)
+    return placeholder
 
 
 @contextlib.contextmanager
-def _off_the_record() -> Iterator[None]:
+def _outside_the_graph() -> Iterator[None]:
     """As in an op's fake implementation, which is where `torch.library.get_ctx` works."""
     mode = fake_mode()
     ignoring = contextlib.nullcontext if mode.shape_env is None else mode.shape_env.ignore_fresh_unbacked_symbols

@@ -36,7 +36,3 @@ def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
     """`tree` with other tensors, in the order of `tensors_of`."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), tree)
-
-
-def position_in(tensors: Iterable[Tensor], wanted: Tensor) -> int | None:
-    return next((index for index, tensor in enumerate(tensors) if tensor is wanted), None)

@@ -14,12 +14,12 @@ from tests.cli.report.samples import Page, finalist, results_of, tuned, with_ran
 EVEN = (1, 1, 1, 1)
 
 
-def fields(entries):
+def devices(entries):
     return judge_ranks(compare_ranks(results_of(entries)).values())
 
 
 def stragglers(entries):
-    return [straggler for field in fields(entries) for straggler in field.stragglers]
+    return [straggler for device in devices(entries) for straggler in device.stragglers]
 
 
 def slow_ranks(entries):
@@ -92,8 +92,8 @@ def test_ranks_with_different_picks_are_compared_on_the_same_candidates():
         special = [finalist("special", 5, (1,))] if rank < 2 else []
         return tuned(size, finalists=[*special, finalist(-1, 10, (1,))], rank=rank)
 
-    (field,) = fields(own(size, rank) for size in (1, 2, 4) for rank in range(3))
-    assert (field.buckets, [standing.ratio for standing in field.standings], field.stragglers) == (3, [1, 1, 1], [])
+    (device,) = devices(own(size, rank) for size in (1, 2, 4) for rank in range(3))
+    assert (device.buckets, [summary.ratio for summary in device.summaries], device.stragglers) == (3, [1, 1, 1], [])
 
 
 def noisy_job(rng, slowness):

@@ -57,6 +57,6 @@ addEventListener("keydown", (event) => {
   byId("filter").focus();
 });
 
-byId("rank-charts").append(...data.fields.map(rankFigure));
+byId("rank-charts").append(...data.devices.map(rankFigure));
 byId("controls").hidden = !ops.length;
 listOps();

@@ -2,10 +2,10 @@
 
 const CHART = { height: 128, top: 20, bottom: 22, left: 40, widestSlot: 96, narrowestSlot: 5 };
 
-function rankFigure(field) {
+function rankFigure(device) {
   return html("figure", {},
-    data.fields.length > 1 && html("figcaption", {}, html("bdi", {}, field.device), html("span", { class: "quiet" }, counted(field.buckets, "bucket"))),
-    canvas("bars", (width) => rankChart(field.ranks, width)));
+    data.devices.length > 1 && html("figcaption", {}, html("bdi", {}, device.name), html("span", { class: "quiet" }, counted(device.buckets, "bucket"))),
+    canvas("bars", (width) => rankChart(device.ranks, width)));
 }
 
 function rankChart(ranks, width) {
