@@ -1,8 +1,11 @@
 """The options of the commands that run a script."""
 
 import argparse
+import importlib.machinery
+import importlib.util
 import math
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
@@ -14,11 +17,13 @@ from disttune.comm.communicator import DEFAULT_TIMEOUT_S
 
 @dataclass(frozen=True)
 class ScriptOptions:
-    script: str
+    script: str  # as it was typed: a path, a command on PATH, or a module
     script_arguments: list[str]
     flags: list[str]  # as they were typed
+    path: str | None  # None for a module
     cache: str
     triton: bool
+    gpus: str | None
 
 
 @dataclass(frozen=True)
@@ -77,38 +82,56 @@ def parse_run_options(arguments: Sequence[str], prog: str) -> RunOptions:
 
 
 def _script_parser(prog: str, description: str) -> Parser:
-    usage = "%(prog)s [options] script.py [its arguments]"
+    usage = "%(prog)s [options] (script.py | -m package.module | command) [its arguments]"
     parser = Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
     add = parser.add_argument
     add("--cache", metavar="PATH", default="disttune-cache.json", help="the cache file (default: %(default)s)")
     add("--no-triton", dest="triton", action="store_false", help="leave @triton.autotune kernels to Triton")
+    add("--gpus", choices=("own", "all"), help="which of its host's GPUs a rank sees (default: as the script suggests)")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run this module, as python -m does")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
 def _parse(parser: Parser, arguments: Sequence[str], kind: type[Options]) -> Options:
     parsed = vars(parser.parse_args(arguments))
-    command = parsed.pop("command")
-    flags = list(arguments[: len(arguments) - len(command)])
-    if command[:1] == ["--"]:
+    module, command = parsed.pop("module"), parsed.pop("command")
+    command = [*(module or ()), *command]  # argparse ends the first at a "--"
+    flags = list(arguments[: len(arguments) - len(command) - (module is not None)])
+    if module is None and command[:1] == ["--"]:
         command = command[1:]
     if not command:
-        parser.error("no script to run")
-    options = kind(command[0], command[1:], flags, **parsed)
-    _check_paths(options)
-    return options
+        parser.error("no script to run" if module is None else "-m needs the name of a module")
+    # Only the package is looked for, since going further would run the program's code.
+    if module is not None and not ((package := command[0].partition(".")[0]) and find_package(package)):
+        raise UsageError(f"{command[0]}: no such module")
+    path = _find_script(command[0]) if module is None else None
+    cache = parsed["cache"]
+    if not cache or cache.endswith(".py") or (path and os.path.exists(cache) and os.path.samefile(cache, path)):
+        raise UsageError(f"--cache needs the path of a JSON file, not {cache!r}")
+    return kind(command[0], command[1:], flags, path, **parsed)
 
 
-def _check_paths(options: ScriptOptions) -> None:
-    if not os.path.exists(options.script):
-        raise UsageError(f"{options.script}: no such script")
-    if os.path.isdir(options.script):
-        raise UsageError(f"{options.script}: is a folder, not a script")
-    if not os.access(options.script, os.R_OK):
-        raise UsageError(f"{options.script}: the script can't be read")
-    is_script = os.path.exists(options.cache) and os.path.samefile(options.cache, options.script)
-    if not options.cache or options.cache.endswith(".py") or is_script:
-        raise UsageError(f"--cache needs the path of a JSON file, not {options.cache!r}")
+def _find_script(name: str) -> str:
+    path = name if os.path.isfile(name) else shutil.which(name) or name
+    if not os.path.exists(path):
+        raise UsageError(f"{name}: no such script")
+    if os.path.isdir(path):
+        raise UsageError(f"{name}: is a folder, not a script")
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"{name}: the script can't be read")
+    if path != name:
+        with open(path, "rb") as file:
+            first, second = file.readline(4096), file.readline(4096)
+        # pip names an interpreter whose path is long or has spaces in a second line, which sh runs.
+        if not first.startswith(b"#!") or (b"python" not in first and not second.startswith(b"'''exec'")):
+            raise UsageError(f"{path}: isn't a Python script. Name the script itself, or a module after -m")
+    return path
+
+
+def find_package(name: str) -> importlib.machinery.ModuleSpec | None:
+    """A top-level module, where `python -m` would find it."""
+    return importlib.machinery.PathFinder.find_spec(name, [os.getcwd()]) or importlib.util.find_spec(name)
 
 
 def number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:

@@ -1,8 +1,11 @@
 """Messages. Names and errors come from users, so they are shown as text and never interpreted."""
 
+import contextlib
+import os
 import re
 import sys
 import time
+from typing import TextIO
 
 from disttune.cache.text import one_line
 from disttune.comm import DistributedError
@@ -21,8 +24,27 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     # One write, so that the lines of several ranks don't mix.
-    sys.stderr.write(f"disttune: {printable(message)}\n")
-    sys.stderr.flush()
+    write(sys.stderr, f"disttune: {printable(message)}\n")
+
+
+def write(stream: TextIO | None, text: str) -> None:
+    """A stream that is closed, or whose reader has gone, loses the text. The job goes on."""
+    if stream is None:
+        return
+    with contextlib.suppress(ValueError):
+        try:
+            stream.write(text)
+            stream.flush()
+        except OSError:
+            # Python flushes again at exit, and would change the status.
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    with contextlib.suppress(ValueError, AttributeError):
+        return stream is not None and stream.isatty()
+    return False
 
 
 def refuse(message: str, status: int = 1) -> int:

@@ -6,6 +6,7 @@ import sys
 
 from disttune.comm.communicator import Communicator, check_seconds
 from disttune.comm.errors import DistributedError
+from disttune.comm.gpus import LocalRank
 from disttune.comm.launcher import LOOPBACK, Launch, detect_launch, free_port, store_address
 from disttune.comm.mapping import Mapping, check_count
 from disttune.comm.mpi import MPIDist, load_mpi
@@ -17,12 +18,12 @@ BACKENDS = ("mpi", "gloo", "nccl")
 def connect(
     backend: str | None, tp_size: int | None, pp_size: int, timeout_s: float, grace_s: float | None
 ) -> Communicator:
-    """Join the other ranks, and bind this one's GPU."""
+    """Join the other ranks. This doesn't start CUDA."""
     import torch
 
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(BACKENDS)}")
-    if backend == "nccl" and not torch.cuda.is_available():
+    if backend == "nccl" and not torch.cuda.device_count():
         raise DistributedError("the nccl back end needs a CUDA device: use gloo or mpi on the CPU")
     check_count(pp_size, "pp_size")
     check_seconds(timeout_s, "timeout_s")
@@ -41,34 +42,29 @@ def connect(
     else:
         groups = mapping(launch.rank, launch.world_size)
         comm = meet_at_store(*find_store(launch, timeout_s), groups, timeout_s, grace_s)
-    # A program that has chosen another device knows better.
-    if torch.cuda.is_available() and not (torch.cuda.is_initialized() and torch.cuda.current_device() != 0):
-        local_rank = launch.local_rank if launch.world_size > 1 else None
-        torch.cuda.set_device((_local_rank(comm) if local_rank is None else local_rank) % torch.cuda.device_count())
     return comm
 
 
 def torchrun_variables(comm: Communicator) -> dict[str, str]:
     """What torchrun would have set for this rank. Collective."""
-    host, port = comm.broadcast(_offer_store(comm) if comm.rank == 0 else None)
+    # The tuner's store outlives the program's groups, so a second group would find the first one's keys in it.
+    host, port = comm.broadcast(_offer_store(comm, is_taken=not isinstance(comm, MPIDist)) if comm.rank == 0 else None)
+    local = LocalRank.of(comm)
     values = {
         "RANK": comm.rank,
         "WORLD_SIZE": comm.world_size,
-        "LOCAL_RANK": _local_rank(comm),
-        "LOCAL_WORLD_SIZE": comm.hosts.count(comm.hosts[comm.rank]),
+        "LOCAL_RANK": local.index,
+        "LOCAL_WORLD_SIZE": local.count,
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }
     return {name: str(value) for name, value in values.items()}
 
 
-def _local_rank(comm: Communicator) -> int:
-    return comm.hosts[: comm.rank].count(comm.hosts[comm.rank])
-
-
-def _offer_store(comm: Communicator) -> tuple[str, int]:
-    host = LOOPBACK if len(set(comm.hosts)) == 1 else socket.gethostname()
-    return store_address(detect_launch()) or (os.environ.get("MASTER_ADDR") or host, free_port())
+def _offer_store(comm: Communicator, *, is_taken: bool = False) -> tuple[str, int]:
+    own = LOOPBACK if len(set(comm.hosts)) == 1 else socket.gethostname()
+    host, port = store_address(detect_launch()) or (os.environ.get("MASTER_ADDR") or own, 0)
+    return host, free_port() if is_taken or not port else port
 
 
 def find_store(launch: Launch, timeout_s: float) -> tuple[str, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from disttune.cache import Entry, Environment, Key, describe_tactic, encode_tactic, tactic_text
 from disttune.cache.tactics import without_modules
+from disttune.comm.gpus import claim_gpu
 from disttune.serving.environment import device_of, environment_of
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
 from disttune.spec.identity import digest, identities_of, stable_text
@@ -71,6 +72,7 @@ class Call:
         self.shapes = shapes_of(inputs)
         self.device = device_of((*inputs, *kwargs.values()))
         self.environment = environment_of(self.device)
+        claim_gpu(self.device)
         self.runner_versions = versions_of(runners, self.identities)
         self._options = options_text(config, kwargs, extras_of(runners, inputs))
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from disttune.cache import Environment
+from disttune.comm.gpus import own_gpu_name
 from disttune.spec import FakeTensor
 from disttune.spec.memory import tensors_held_by
 
@@ -29,29 +30,34 @@ def device_of(values: Iterable[Any]) -> torch.device:
 
 @functools.cache
 def environment_of(device: torch.device) -> Environment:
-    libraries = f"torch {torch.__version__}"
-    if device.type != "cuda":
-        return Environment(f"cpu: {_cpu_model()}" if device.type == "cpu" else device.type, libraries)
-    libraries += f", cuda {torch.version.cuda}"
+    if device.type == "cuda":
+        return _on_gpu(torch.cuda.get_device_name(device))
+    return Environment(f"cpu: {_cpu_model()}" if device.type == "cpu" else device.type, f"torch {torch.__version__}")
+
+
+def local_environment() -> Environment:
+    """That of this rank's GPU, if it has one. This doesn't start CUDA."""
+    if torch.cuda.is_initialized():
+        return environment_of(torch.device(torch.cuda.current_device()))
+    name = own_gpu_name()
+    return _on_gpu(name) if name else environment_of(_CPU)
+
+
+def is_local(environment: Environment) -> bool:
+    """Whether this rank's own CPU or GPU is the one described."""
+    return environment == (local_environment() if environment.device.startswith("cuda") else environment_of(_CPU))
+
+
+@functools.cache
+def _on_gpu(name: str) -> Environment:
+    libraries = f"torch {torch.__version__}, cuda {torch.version.cuda}"
     for distribution in ("triton", "pytorch-triton"):
         try:
             libraries += f", triton {importlib.metadata.version(distribution)}"
             break
         except importlib.metadata.PackageNotFoundError:
             continue
-    return Environment(f"cuda: {torch.cuda.get_device_name(device)}", libraries)
-
-
-def local_environment() -> Environment:
-    """That of this rank's GPU, if it has one."""
-    return environment_of(torch.device(torch.cuda.current_device()) if torch.cuda.is_available() else _CPU)
-
-
-def is_local(environment: Environment) -> bool:
-    """Whether this rank's own CPU or GPU is the one described."""
-    if not environment.device.startswith("cuda"):
-        return environment == environment_of(_CPU)
-    return torch.cuda.is_available() and environment == environment_of(torch.device(torch.cuda.current_device()))
+    return Environment(f"cuda: {name}", libraries)
 
 
 def _cpu_model() -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from disttune.comm import Communicator, connect
 from disttune.comm.communicator import DEFAULT_TIMEOUT_S
+from disttune.comm.gpus import bind_gpu
 from disttune.log import logger
 from disttune.session.settings import checked_settings
 from disttune.spec import DistributedTuningStrategy
@@ -72,7 +73,8 @@ def init(
 ) -> Communicator:
     """Find the job's other ranks, bind this rank's GPU, and have the process's tuner tune with them.
 
-    Every rank must call it. A process that no launcher started is a job of one rank.
+    Every rank must call it. A process that no launcher started is a job of one rank. A rank that has chosen or used
+    a GPU already keeps it.
 
     Args:
         backend: "mpi", "gloo" or "nccl". By default it follows the launcher.
@@ -89,12 +91,25 @@ def init(
     >>> comm.rank, comm.world_size
     (0, 1)
     """
-    global _communicator
     if _communicator is not None:
         mapping = _communicator.mapping
         if tp_size not in (None, mapping.tp_size) or pp_size not in (1, mapping.pp_size):
             logger.warning("init() has been called already, so the groups stay as they are: %s", mapping)
         return _communicator
+    comm = join_ranks(backend, tp_size, pp_size, timeout_s, grace_s)
+    bind_gpu(comm)
+    return comm
+
+
+def join_ranks(
+    backend: str | None = None,
+    tp_size: int | None = None,
+    pp_size: int = 1,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    grace_s: float | None = None,
+) -> Communicator:
+    """All of `init` but the GPU."""
+    global _communicator
     comm = _communicator = connect(backend, tp_size, pp_size, timeout_s, grace_s)
     AutoTuner.get().setup_distributed_state(comm.mapping, comm)
     # Each rank has read the file if it could see it. Loading together serves the other hosts, and collective ops.

@@ -17,7 +17,7 @@ from tests.launch.jobs import environment
 def _fresh_process(monkeypatch):
     monkeypatch.setattr(fronts, "_communicator", None)
     monkeypatch.setattr(disttune.AutoTuner, "_instance", None)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with mock.patch.dict(os.environ, environment(), clear=True):
         yield
 

@@ -8,23 +8,28 @@ from typing import Any
 import torch
 
 from disttune.cache import CacheError
-from disttune.cli.job.script import script_traceback
+from disttune.cli.job.script import script_traceback, source_of
 from disttune.cli.job.shutdown import Cause, interruption
 from disttune.cli.job.signals import Interrupted
+from disttune.cli.job.visibility import advice_on, give_gpu
+from disttune.cli.options import ScriptOptions
 from disttune.comm import Communicator, DistributedError
 from disttune.comm.bootstrap import torchrun_variables
 from disttune.comm.launcher import detect_launch
 from disttune.comm.mpi import keep_mpi_running
 from disttune.integrations.triton import install, uninstall
-from disttune.tuner import init
+from disttune.tuner.fronts import join_ranks
 
 
-def join_job(*, triton: bool, **arguments: Any) -> Communicator:
+def join_job(options: ScriptOptions, **arguments: Any) -> Communicator:
     """`arguments` are those of `init`."""
-    comm = init(**arguments)
-    _export_torchrun_variables(comm)
+    comm = join_ranks(**arguments)
+    if comm.world_size > 1 or detect_launch().is_mpi:
+        _export_torchrun_variables(comm)
+    if comm.world_size > 1:
+        give_gpu(comm, source_of(options), options.gpus)
     keep_mpi_running()
-    if triton:
+    if options.triton:
         install()
     else:
         uninstall()  # or a cache with Triton picks would turn the takeover on
@@ -41,7 +46,8 @@ def cause_of(error: BaseException, comm: Communicator, script: str) -> Cause:
         return Cause(f"{script} exited{where}: {error.code}")
     if isinstance(error, DistributedError | CacheError):
         return Cause(str(error), is_secondary=isinstance(error, DistributedError))
-    return Cause(f"{script} failed{where}:\n{script_traceback(error)}", is_secondary=_broke_a_collective(error))
+    text = f"{script} failed{where}:\n{script_traceback(error)}{advice_on(error)}"
+    return Cause(text, is_secondary=_broke_a_collective(error))
 
 
 def _broke_a_collective(error: BaseException) -> bool:
@@ -53,4 +59,7 @@ def _broke_a_collective(error: BaseException) -> bool:
 def _export_torchrun_variables(comm: Communicator) -> None:
     variables = torchrun_variables(comm)
     # Under another launcher, any that are set already describe something else, such as the job's container.
-    os.environ.update(variables | dict(os.environ) if detect_launch().launcher == "torchrun" else variables)
+    if detect_launch().launcher == "torchrun":
+        is_torchruns_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        variables |= {name: text for name, text in os.environ.items() if name != "MASTER_PORT" or is_torchruns_store}
+    os.environ.update(variables)

@@ -1,5 +1,6 @@
 """The progress bar."""
 
+import contextlib
 import math
 import sys
 import time
@@ -33,10 +34,11 @@ class ProgressBar:
         if done == total:
             self.close()
         elif self._console.is_terminal:
-            if self._live is None:
-                self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
-                self._live.start()
-            self._live.update(Text(f"disttune: {one_line(line)}"), refresh=True)
+            with contextlib.suppress(OSError, ValueError):  # the terminal has gone, or the script has closed it
+                if self._live is None:
+                    self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+                    self._live.start()
+                self._live.update(Text(f"disttune: {one_line(line)}"), refresh=True)
             return
         if done == total or now - self._shown_at >= _LINE_EVERY_S:
             self._shown_at = now
@@ -45,4 +47,5 @@ class ProgressBar:
     def close(self) -> None:
         live, self._live = self._live, None
         if live is not None:
-            live.stop()
+            with contextlib.suppress(OSError, ValueError):
+                live.stop()

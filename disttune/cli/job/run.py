@@ -19,7 +19,7 @@ from disttune.tuner import AutoTuner
 
 def run(options: RunOptions) -> int:
     try:
-        comm = join_job(triton=options.triton)
+        comm = join_job(options)
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
     if not comm.broadcast(_exists(options.cache)):  # only rank 0's host needs it
@@ -35,7 +35,7 @@ def run(options: RunOptions) -> int:
                 serving.enter_context(tuner.scopes.open(settings, options.cache, must_be_sound=True))
             except CacheError as error:  # on every rank
                 return _refuse_together(comm, str(error))
-            run_script(options.script, options.script_arguments)
+            run_script(options)
             await_threads()
     except BaseException as error:
         cause = cause_of(error, comm, options.script)

@@ -20,7 +20,7 @@ def run_local_ranks(options: TuneOptions) -> int:
     if (launch := detect_launch()).world_size > 1:
         return refuse(f"-n starts ranks itself, but {launch.launcher} has started {launch.world_size} already", 2)
     flags = [flag for flag in options.flags if flag != "--"]
-    command = [sys.executable, "-m", "disttune.tune", *flags, "-n", "1", "--", options.script]
+    command = [sys.executable, "-m", "disttune.tune", *flags, "-n", "1", "--" if options.path else "-m", options.script]
     size = str(options.ranks)
     # Under a launcher that started just this process, its variables would make every rank a world of one.
     inherited = {

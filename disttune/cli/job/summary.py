@@ -1,5 +1,6 @@
 """The closing table."""
 
+import io
 import sys
 
 from rich import box
@@ -10,6 +11,7 @@ from rich.text import Text
 from disttune.cache import Entry
 from disttune.cache.text import counted, one_line
 from disttune.cli.rows import bucket_text, duration_text, gain_text, notes, pick_text, row_order
+from disttune.cli.terminal import is_terminal, write
 from disttune.session.summary import RunSummary
 
 _COLUMNS = ("op", "bucket", "pick", "time", "gain", "notes")
@@ -20,17 +22,16 @@ _PIPE_WIDTH = 400  # wide enough that nothing wraps in a log
 def print_summary(summary: RunSummary, cache: str, ranks: int) -> None:
     entries = sorted((summary.entries | summary.pinned).values(), key=row_order)
     # Open MPI makes a rank's stdout a terminal even when the job's output goes to a log, but not its stderr.
-    on_terminal = sys.stdout.isatty() and sys.stderr.isatty()
-    console = Console(file=sys.stdout, force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
-    with console.capture() as captured:
-        if entries:
-            console.print(_table(entries, summary))
-        for op, reason in sorted(summary.untuned.items()):
-            console.print(Text(one_line(f"{op} has untuned buckets, because {reason}")))
-        console.print(Text(one_line(_closing_line(summary, cache, ranks))))
-    text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
-    sys.stdout.write(text.encode(console.encoding, "replace").decode(console.encoding))
-    sys.stdout.flush()
+    on_terminal = is_terminal(sys.stdout) and is_terminal(sys.stderr)
+    page = io.TextIOWrapper(io.BytesIO(), getattr(sys.stdout, "encoding", None) or "utf-8", "replace")
+    console = Console(file=page, force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
+    if entries:
+        console.print(_table(entries, summary))
+    for op, reason in sorted(summary.untuned.items()):
+        console.print(Text(one_line(f"{op} has untuned buckets, because {reason}")))
+    console.print(Text(one_line(_closing_line(summary, cache, ranks))))
+    page.seek(0)
+    write(sys.stdout, "".join(f"{line.rstrip()}\n" for line in page))
 
 
 def _table(entries: list[Entry], summary: RunSummary) -> Table:

@@ -26,7 +26,7 @@ from disttune.tuner import AutoTuner
 def tune(options: TuneOptions) -> int:
     try:
         comm = join_job(
-            triton=options.triton,
+            options,
             backend=options.backend,
             tp_size=options.tp,
             pp_size=options.pp,
@@ -55,7 +55,7 @@ def tune(options: TuneOptions) -> int:
                 comm.barrier()
                 return 1
             with signals.raising():
-                run_script(options.script, options.script_arguments)
+                run_script(options)
             tuning.close()
         except BaseException as error:
             shutdown.fail(cause_of(error, comm, options.script))
@@ -66,7 +66,7 @@ def tune(options: TuneOptions) -> int:
 
 def _share_cores() -> None:
     """As torchrun does: otherwise each rank's thread pool takes every core, and times the others' spinning."""
-    neighbours = int(os.environ["LOCAL_WORLD_SIZE"])
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if neighbours > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
 

@@ -28,7 +28,7 @@ class Sleeper(disttune.TunableRunner):
 
 
 def rank():
-    return int(os.environ["RANK"])
+    return int(os.environ.get("RANK", 0))
 
 
 def pick(op, hook=None):

@@ -37,7 +37,8 @@ if __name__ == "__main__":
         from mpi4py import MPI
 
         MPI.Init()
-    dist.init_process_group("gloo")
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("gloo", **alone)
     total = torch.ones(1)
     dist.all_reduce(total)
     comm = disttune.init()
@@ -67,7 +68,7 @@ if __name__ == "__main__":
     os.chdir(os.sep)
     picks.append(pick("elsewhere"))
     os.chdir(Path(__file__).parent)
-    sizes = [int(total), comm.world_size, int(os.environ["LOCAL_WORLD_SIZE"])]
+    sizes = [int(total), comm.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", 1))]
     report(argv=sys.argv, sizes=sizes, picks=picks, forked=forked, spawned=spawned)
     sys.exit(0)
 """

@@ -25,11 +25,11 @@ def test_defaults():
 
 def test_every_option():
     flags = "--cache c.json --strategy Merge --budget 1.5 --tp 2 --pp=3 --timeout 9 --isolate 0.5 --backend gloo"
-    flags += " --skip a --skip b --retune --quiet -n6 --no-triton"
+    flags += " --skip a --skip b --retune --quiet -n6 --no-triton --gpus own"
     assert vars(parse(*flags.split(), "job.py")) == {
         "script": "job.py", "script_arguments": [], "flags": flags.split(), "cache": "c.json", "strategy": "merge",
         "budget": 1.5, "tp": 2, "pp": 3, "timeout": 9, "isolate": 0.5, "backend": "gloo", "skip": ["a", "b"],
-        "retune": True, "quiet": True, "ranks": 6, "triton": False,
+        "retune": True, "quiet": True, "ranks": 6, "triton": False, "path": "job.py", "gpus": "own",
     }  # fmt: skip
 
 
@@ -41,6 +41,23 @@ def test_all_that_follows_the_script_is_its_own(before, arguments):
     options = parse(*before, "job.py", *arguments)
     assert (options.script, options.script_arguments) == ("job.py", arguments)
     assert (options.ranks, options.retune) == (1, False)
+
+
+@pytest.mark.parametrize("arguments", [[], ["--", "x"], ["a", "--", "--"], ["-n", "3"], ["-m", "x", "-h"]], ids=str)
+def test_all_that_follows_a_module_is_its_own(arguments):
+    options = parse("--quiet", "-m", "job", *arguments)
+    assert (options.script, options.path, options.script_arguments) == ("job", None, arguments)
+    assert (options.flags, options.ranks) == (["--quiet"], 1)
+
+
+@pytest.mark.parametrize("start", ["#!/usr/bin/env python3", "#!/bin/sh\n'''exec' '/a b/python' \"$0\""])
+def test_a_command_on_path_is_found_beside_a_folder_of_its_name(tmp_path, monkeypatch, start):
+    for name in ("bin", "engine"):
+        (tmp_path / name).mkdir()
+    (command := tmp_path / "bin" / "engine").write_text(start)
+    command.chmod(0o755)
+    monkeypatch.setenv("PATH", str(command.parent))
+    assert parse("engine", "serve").path == str(command)
 
 
 def test_a_script_whose_name_looks_like_an_option():
@@ -55,6 +72,10 @@ def test_a_script_whose_name_looks_like_an_option():
         ("tune", "no script to run"),
         ("tune gone.py", "gone.py: no such script"),
         ("tune \x1b[2J.py", "\\x1b[2J.py: no such script"),
+        ("tune -m", "-m needs the name of a module"),
+        ("tune -m gone.main", "gone.main: no such module"),
+        ("run -m .job", ".job: no such module"),
+        ("tune sh job.py", "isn't a Python script"),
         ("tune .", "is a folder"),
         ("tune --cache job.py job.py", "--cache needs"),
         ("tune --cache ./job job", "--cache needs"),

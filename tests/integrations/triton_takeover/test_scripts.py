@@ -54,7 +54,7 @@ raised[(1,)](x, 16)
 of_raised = len(launched)
 doubled[(1,)](x, 16)
 picks = [kernel.best_config.kwargs["BLOCK"] for kernel in (raised, doubled)]
-with open(f"rank{os.environ['RANK']}.report", "w") as file:
+with open(f"rank{os.environ.get('RANK', 0)}.report", "w") as file:
     json.dump([x[0].item(), picks, sorted(launched), of_raised], file)
 """
 MAIN = "import sys; from disttune.cli import main; sys.exit(main())"
