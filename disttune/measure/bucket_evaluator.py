@@ -5,14 +5,14 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from disttune.cache import encode_tactic
-from disttune.isolation import CannotIsolateError
 from disttune.measure import crashes
 from disttune.measure.budget import Deadline
 from disttune.measure.check import BucketCheck
-from disttune.measure.isolated_launcher import IsolatedLauncher
+from disttune.measure.evaluator import Evaluator
+from disttune.measure.isolated_launcher import IsolatedBucketLauncher, Isolation
 from disttune.measure.local_launcher import LaunchSpec, LocalLauncher
 from disttune.measure.reports import CheckResult, Failure, FirstLaunches
 from disttune.measure.variants import Variants, built_inputs
@@ -26,11 +26,6 @@ from disttune.verify.guard import Arguments
 _WORTH_SKIPPING = 8  # first launches; a wrong guess costs one compilation while the GPU is held
 
 
-class Isolation(NamedTuple):
-    timeout_s: float
-    on_loss: Callable[[str], None]  # told why, before the first launch without it
-
-
 @dataclass
 class History:
     """What a call's earlier buckets have shown."""
@@ -41,8 +36,8 @@ class History:
     depends_on_shape: bool = False  # a first launch was slow again in a later bucket
 
 
-class BucketEvaluator:
-    """Holds the bucket's inputs and scratch until `close`. `note` tells waiting ranks what this one is busy with."""
+class BucketEvaluator(Evaluator):
+    """Holds the bucket's inputs and scratch until `close`."""
 
     def __init__(
         self,
@@ -62,27 +57,27 @@ class BucketEvaluator:
         config = _launch_config(call.config)
         spec = LaunchSpec(call.op, runners, self.tactics, inputs, call.kwargs, config, call.device, rank, lockstep)
         self._call, self._inputs = call, inputs
-        self._op, self._note = call.op, note
         self._stateless = call.names if call.traits.is_foreign else ()
         self._local = LocalLauncher(spec)
-        self.guard, self.timer = self._local.guard, self._local.timer
+        self._guard = self._local.guard
         try:  # under the guard, as listing may write too
             listing = functools.partial(listed_candidates, call, Arguments(inputs, call.kwargs), profile)
             self.tactics.update(listing())
-            self.guard.notice_writes(repeat=listing)
+            self._guard.notice_writes(repeat=listing)
         except BaseException:
             self._local.close()
             raise
         history.listings.add(frozenset(self.tactics))
-        self._check = BucketCheck(spec, Variants(call, space, bucket), self.guard, self._at_launcher)
-        self._isolated = isolation and IsolatedLauncher(spec, self.guard, isolation.timeout_s)
-        self._isolation = isolation
+        self._isolated = isolation and IsolatedBucketLauncher(self._local, spec, isolation)
+        launcher = self._isolated or self._local
+        super().__init__(launcher, repr(call.op), note)
+        self._run_once = launcher.run_once
+        self._check = BucketCheck(spec, Variants(call, space, bucket), self._guard, launcher)
         self._lockstep, self._history = lockstep, history
         # On CUDA the host's cost stays out of a sample, so a kernel that is loaded needs no untimed launch.
         is_plain = call.device.type == "cuda" and not (lockstep or isolation or config.use_cuda_graph)
         self._may_skip_first_launches = is_plain and not history.depends_on_shape
-        self.guard.expect_writes(history.written)
-        self._warmed: dict[Candidate, Failure | None] = {}
+        self._guard.expect_writes(history.written)
         self._unlaunched: set[Candidate] = set()
         self._exits = contextlib.ExitStack()
         self._exits.enter_context(compiling_in_place())
@@ -90,7 +85,7 @@ class BucketEvaluator:
         self.samples = 0
 
     def prepare(self, runners: Iterable[str]) -> None:
-        self._note(f"preparing the runners of {self._op!r}")
+        self._note(f"preparing the runners of {self._subject}")
         self._local.prepare(runners)
 
     def as_listed(self, tactic: Any) -> Any:
@@ -102,36 +97,36 @@ class BucketEvaluator:
 
     def run_here(self, candidate: Candidate) -> Failure | None:
         """Run a pick once in this process, which will serve it."""
-        self._note(f"in the first launch of {candidate} for {self._op!r}")
+        self._note(f"in the first launch of {candidate} for {self._subject}")
         return self._local.run_once(candidate)
 
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> FirstLaunches:
-        new = [candidate for candidate in candidates if candidate not in self._warmed]
         if self._may_skip_first_launches and limit_s == math.inf:
             # The fallback is usually a library, which loads other kernels for other shapes.
-            known = [c for c in new if c in self._history.launched and not c.is_fallback]
+            known = [c for c in candidates if c in self._history.launched and not (c in self._warmed or c.is_fallback)]
             if len(known) >= _WORTH_SKIPPING:
                 self._unlaunched.update(known)
                 self._warmed.update(dict.fromkeys(known))
-        self._launch_first([candidate for candidate in new if candidate not in self._warmed], Deadline(limit_s))
-        return FirstLaunches({c: self._warmed[c] for c in candidates if c in self._warmed}, self.timer.graph)
+        return super().warm(candidates, limit_s)
 
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
-        self._note(f"timing {self._op!r}")
-        if not graph:
-            self.timer.graph = False
         self.samples += len(batch)
         if unlaunched := [candidate for candidate in dict.fromkeys(batch) if candidate in self._unlaunched]:
+            self._note(f"timing {self._subject}")
             self._unlaunched.difference_update(unlaunched)
             if (results := self._local.sample_unlaunched(batch)) is not None:
                 return results
             self._history.depends_on_shape = True
             self._launch_first(unlaunched, Deadline(math.inf))
-        return self._at_launcher("sample", batch, graph)
+        return super().sample(batch, graph)
+
+    def describe_timer(self) -> dict[str, Any]:
+        self._local.timer.graph &= self._launcher.graph  # the worker's may have given graphs up
+        return self._local.timer.describe()
 
     def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
         """For verified candidates, which need no isolation."""
-        self._note(f"timing {self._op!r}")
+        self._note(f"timing {self._subject}")
         results = self._local.sample_at(batch, size)
         self.samples += len(results or ())
         return results
@@ -143,16 +138,16 @@ class BucketEvaluator:
         """In lockstep, `variants` are those that all ranks have."""
         # In lockstep every rank has the same history, so this skips a launch on all of them or on none.
         if candidate not in self._checks or self._checks[candidate].fallback_raised:
-            self._note(f"verifying {candidate} for {self._op!r}")
-            if failure := self._at_launcher("run_once", candidate):
+            self._note(f"verifying {candidate} for {self._subject}")
+            if failure := self._run_once(candidate):
                 checked = CheckResult(failure)
             else:
-                if self._isolated is not None:
-                    self.guard.notice_writes()  # the worker's
+                if self._is_isolating():
+                    self._guard.notice_writes()  # the worker's
                 launched = [c for c, failure in self._warmed.items() if failure is None]
                 checked = self._check.result_for(candidate, launched, variants)
-            if checked.failure is None and checked.default is None and self._isolated is not None:
-                self.guard.notice_writes()  # the worker's
+            if checked.failure is None and checked.default is None and self._is_isolating():
+                self._guard.notice_writes()  # the worker's
                 crashes.acquit(candidate)
                 checked = checked._replace(failure=self.run_here(candidate))
             has_one_list = checked.has_one_list and len(self._history.listings) == 1
@@ -160,37 +155,20 @@ class BucketEvaluator:
         return self._checks[candidate]
 
     def close(self) -> None:
-        isolated, self._isolated = self._isolated, None
-        del self._check  # a cycle would keep the tensors
-        self._history.written.update(self.guard.written_names)
-        with self._exits, contextlib.closing(self._local):
-            if isolated is not None:
-                isolated.close()
-                self.guard.notice_writes()  # the worker's
+        self._history.written.update(self._guard.written_names)
+        with self._exits:
+            super().close()
+
+    def _is_isolating(self) -> bool:
+        return self._isolated is not None and self._isolated.is_isolating
 
     def _launch_first(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
-        def launch(candidate: Candidate) -> Failure | None:
-            self._note(f"in the first launch of {candidate} for {self._op!r}")
-            return self._at_launcher("make_ready", candidate)
-
         if self._lockstep:  # every rank must launch the same ones, in the same order
-            results = {candidate: launch(candidate) for candidate in candidates}
+            results = {candidate: self._make_ready(candidate) for candidate in candidates}
         else:
-            results = first_launches(candidates, launch, deadline.passed, lambda c: c.runner, self._stateless)
+            results = first_launches(candidates, self._make_ready, deadline.passed, lambda c: c.runner, self._stateless)
         self._warmed.update(results)
         self._history.launched.update(candidate for candidate, failure in results.items() if failure is None)
-        if self._isolated is not None and not self._isolated.graph:
-            self.timer.graph = False
-
-    def _at_launcher(self, method: str, *arguments: Any) -> Any:
-        if self._isolation is not None and self._isolated is not None:
-            try:
-                return getattr(self._isolated, method)(*arguments)
-            except CannotIsolateError as error:
-                self._isolated.close()
-                self._isolated = None
-                self._isolation.on_loss(str(error))
-        return getattr(self._local, method)(*arguments)
 
 
 def _launch_config(config: TuningConfig) -> TuningConfig:

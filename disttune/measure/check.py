@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from disttune.measure.local_launcher import LaunchSpec
+from disttune.measure.isolated_launcher import IsolatedBucketLauncher
+from disttune.measure.local_launcher import LaunchSpec, LocalLauncher
 from disttune.measure.reports import CheckResult
 from disttune.measure.variants import Variant, Variants
 from disttune.serving.call import Candidate
@@ -21,12 +22,13 @@ _VOTERS = 6  # each may cost a compilation, but only after a mismatch
 
 
 class BucketCheck:
-    """`at_launcher` calls a method of the launcher, here or in the worker. `guard` is this process's."""
+    """`guard` is this process's, wherever `launcher` runs the candidates."""
 
     def __init__(
-        self, spec: LaunchSpec, variants: Variants, guard: InputGuard, at_launcher: Callable[..., Any]
+        self, spec: LaunchSpec, variants: Variants, guard: InputGuard, launcher: LocalLauncher | IsolatedBucketLauncher
     ) -> None:
-        self._spec, self._variants, self._guard, self._at_launcher = spec, variants, guard, at_launcher
+        self._spec, self._variants, self._guard = spec, variants, guard
+        self._run_once, self._compare = launcher.run_once, launcher.compare
         self._family = spec.family_of
         self._has_fallback = not spec.traits.is_foreign
         self._elected: Candidate | None = None
@@ -100,7 +102,7 @@ class BucketCheck:
         return list(itertools.islice(voters, _VOTERS + 1))
 
     def _that_run(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
-        return (candidate for candidate in candidates if self._at_launcher("run_once", candidate) is None)
+        return (candidate for candidate in candidates if self._run_once(candidate) is None)
 
     def _agreement(self, candidate: Candidate, reference: Candidate) -> Agreement:
         checked = self._compare(candidate, reference)
@@ -151,7 +153,3 @@ class BucketCheck:
             if guard is not None:
                 guard.notice_writes()
                 guard.release()
-
-    def _compare(self, candidate: Candidate, reference: Candidate, further: Arguments | None = None) -> CheckResult:
-        checked: CheckResult = self._at_launcher("compare", candidate, reference, further)
-        return checked

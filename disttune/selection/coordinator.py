@@ -1,6 +1,5 @@
 """The leader's steps in tuning a bucket, whatever the strategy."""
 
-import functools
 import time
 import uuid
 from collections.abc import Sequence
@@ -11,12 +10,12 @@ from disttune.comm import DistributedError
 from disttune.comm.errors import list_by_state
 from disttune.measure.budget import Deadline
 from disttune.measure.reports import BucketInfo, Failure, Outcome
+from disttune.selection.acceptance import Acceptance, Terms, joint_check
 from disttune.selection.evidence import evidence_of
-from disttune.selection.group_race import GroupRace, LeadCheck, joint_check
+from disttune.selection.group_race import GroupRace
 from disttune.selection.participant import Participant
 from disttune.selection.rank_group import RankGroup
 from disttune.selection.scheduler import ParallelScheduler
-from disttune.selection.small_size_check import SmallSizeCheck
 from disttune.serving.call import Candidate
 from disttune.spec import DistributedTuningStrategy
 from disttune.spec.space import Bucket
@@ -33,7 +32,7 @@ class OpenBucket(NamedTuple):
 
 
 class Search(NamedTuple):
-    race: GroupRace  # the one that decides
+    acceptance: Acceptance  # of the race that decides
     failures: dict[Candidate, Failure]  # of candidates that never reached it
     tried: int
 
@@ -61,7 +60,8 @@ class Coordinator:
         return None
 
     def conclude(self, opened: OpenBucket, search: Search, winner: Candidate | None) -> None:
-        bucket, race, failures = opened.bucket, search.race, search.failures | search.race.failures
+        bucket, race = opened.bucket, search.acceptance.race
+        failures = search.failures | race.failures
         if winner is None and not race.complete:
             self.give_up([bucket], OUT_OF_TIME, len(failures))
         elif winner is None:
@@ -134,53 +134,45 @@ class Coordinator:
             return False
         race = GroupRace(self._rank_group, self.deadline, lockstep=self.participant.lockstep)
         race.enter({pick: timed_by[pick]})
-        if race.decide() != pick:
+        if (acceptance := Acceptance(race)).decide() != pick:
             return False
-        self._record(opened, Search(race, {}, 1), pick, holders)
+        self._record(opened, Search(acceptance, {}, 1), pick, holders)
         return True
-
-    def _new_race(self, bucket: Bucket, default: Candidate | None) -> GroupRace:
-        """A ready-made op's default gives way on stricter terms than a user's."""
-        call, lockstep = self.participant.call, self.participant.lockstep
-        race = functools.partial(GroupRace, self._rank_group, self.deadline, default, lockstep=lockstep)
-        if default is None or not call.traits.is_ready_made:
-            return race()
-        default_equivalent = Candidate.of(call.names[0], call.traits.default_equivalent)
-        return race(
-            margin=call.traits.min_gain(bucket, call.device.type),
-            default_equivalent=default_equivalent,
-            keeps_lead=self._small_size_check(bucket, default),
-        )
-
-    def _small_size_check(self, bucket: Bucket, default: Candidate) -> LeadCheck | None:
-        if len(bucket) != 1:
-            return None
-        # Not below half: those who name buckets far apart run few counts between them.
-        below = max([bucket[0] // 2, *(size for size in self.participant.space.axes()[0] if size < bucket[0])])
-        return SmallSizeCheck(self._rank_group, below + 1, default).keeps_lead if below + 1 < bucket[0] else None
 
     def search(self, opened: OpenBucket) -> Search:
         bucket, _, timed_by, _ = opened
         default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        race = self._new_race(bucket, default)
-        if self._deals:
-            owners = self.participant.scope.session.owners.setdefault(
-                (self.participant.call.op, self._rank_group.ranks), {}
-            )
-            scheduler = ParallelScheduler(self._rank_group, race, timed_by, default, owners)
-            scheduler.run()
-            return Search(race, scheduler.failures, len(scheduler.tried | race.tried))
-        race.enter(timed_by)
-        return Search(race, {}, len(race.tried))
+        race = GroupRace(self._rank_group, self.deadline, default, lockstep=self.participant.lockstep)
+        acceptance = Acceptance(race, self._terms(bucket))
+        if not self._deals:
+            race.enter(timed_by)
+            return Search(acceptance, {}, len(race.tried))
+        owners = self.participant.scope.session.owners.setdefault((self.participant.call.op, race.rank_group.ranks), {})
+        scheduler = ParallelScheduler(acceptance, timed_by, owners)
+        scheduler.run()
+        return Search(acceptance, scheduler.failures, len(scheduler.tried | race.tried))
+
+    def _terms(self, bucket: Bucket) -> Terms:
+        call = self.participant.call
+        if not call.traits.is_ready_made:
+            return Terms()
+        terms = Terms(
+            call.traits.min_gain(bucket, call.device.type), Candidate.of(call.names[0], call.traits.default_equivalent)
+        )
+        if len(bucket) != 1:
+            return terms
+        # Not below half: those who name buckets far apart run few counts between them.
+        below = max([bucket[0] // 2, *(size for size in self.participant.space.axes()[0] if size < bucket[0])])
+        return terms._replace(small_size=below + 1) if below + 1 < bucket[0] else terms
 
     def _record(self, opened: OpenBucket, search: Search, winner: Candidate, holders: Sequence[int] = ()) -> None:
-        (bucket, infos, _, started), (race, failures, tried) = opened, search
+        (bucket, infos, _, started), (acceptance, failures, tried) = opened, search
         # Ranks with the same key and device make the same entry, and the first of them journals it.
         writers = {info.storage_key: rank for rank, info in reversed(infos.items()) if rank not in holders}
         listed = dict.fromkeys(candidate for info in infos.values() for candidate in info.listed)
-        evidence = evidence_of(race, winner, failures, listed, all_are_finalists=self._deals) | {
+        evidence = evidence_of(acceptance, winner, failures, listed, all_are_finalists=self._deals) | {
             "ranks": list(self._rank_group.ranks),
-            "timer": self.participant.evaluator.timer.describe(),
+            "timer": self.participant.evaluator.describe_timer(),
             "tried": tried,
             "tuning_s": round(time.monotonic() - started, 4),
         }
@@ -191,7 +183,7 @@ class Coordinator:
         outcome = Outcome(
             winner,
             self.participant.strategy.value,
-            race.complete and not race.checked.may_pass,  # so that the next run tries again
+            acceptance.race.complete and not acceptance.checked.may_pass,  # so that the next run tries again
             {str(rank): info.digest for rank, info in infos.items()},
             self.participant.scope.stamp_after(max(info.previous_at_us for info in infos.values())),
             uuid.uuid4().hex[:16],

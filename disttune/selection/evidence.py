@@ -5,7 +5,7 @@ from typing import Any
 
 from disttune.measure.reports import Failure
 from disttune.search import Measurement
-from disttune.selection.group_race import GroupRace
+from disttune.selection.acceptance import Acceptance
 from disttune.serving.call import Candidate
 
 _FINALISTS_SHOWN = 4
@@ -13,20 +13,20 @@ _SHORT_LIST = 16  # candidates; the whole of a longer list would swell the file
 
 
 def evidence_of(
-    race: GroupRace,
+    acceptance: Acceptance,
     winner: Candidate,
     failures: dict[Candidate, Failure],
     listed: Collection[Candidate],
     *,
     all_are_finalists: bool,
 ) -> dict[str, Any]:
+    race, checked = acceptance.race, acceptance.checked
     measurements = sorted(race.measurements(), key=lambda measurement: measurement.config != winner)
     default = next((m for m in measurements if m.config.is_fallback), None)
     finalists = [m for n, m in enumerate(measurements) if all_are_finalists or n < _FINALISTS_SHOWN or m is default]
     set_aside = [{**_names(m.config), **_summary(m)} for m in race.set_aside.values()]
     named = {*failures, *race.set_aside, *(m.config for m in finalists)}
     others = [_names(c) for c in listed if c not in named] if len(listed) <= _SHORT_LIST else []
-    checked = race.checked
     return {
         **_summary(measurements[0]),
         "default_us": None if default is None else round(default.median_us, 3),

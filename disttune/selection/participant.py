@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from disttune.cache import Entry, decode_tactic
 from disttune.isolation import stop_idle_worker
 from disttune.measure import crashes
-from disttune.measure.bucket_evaluator import BucketEvaluator, History, Isolation
-from disttune.measure.reports import Banned, BucketInfo, CheckResult, Failure, FirstLaunches, Outcome, Screening
+from disttune.measure.bucket_evaluator import BucketEvaluator, History
+from disttune.measure.isolated_launcher import Isolation
+from disttune.measure.reports import BucketInfo, CheckResult, Failure, Outcome
 from disttune.selection.pin_check import PinCheck
-from disttune.selection.scheduler import LocalRace
+from disttune.selection.worker import Worker
 from disttune.serving.call import Call, Candidate, LookupKey, listing_digest
 from disttune.serving.lookup import is_unchecked
 from disttune.serving.relisting import TacticTypeError
@@ -23,18 +24,16 @@ from disttune.verify.state import CannotRestoreError
 _FATAL = (DeviceLostError, TacticTypeError)
 
 
-class Participant:
+class Participant(Worker[BucketEvaluator]):
     def __init__(self, call: Call, scope: Scope, strategy: DistributedTuningStrategy, group: Sequence[str]) -> None:
         self.call, self.scope, self.strategy, self.group = call, scope, strategy, group
         self.rounding = scope.settings.tuning_buckets if call.config.dynamic_tensor_specs else ()
         self.space = call.space(self.rounding)
         self._is_alone = strategy is DistributedTuningStrategy.INDEPENDENT or len(group) == 1
-        self.rank = scope.rank if self._is_alone else scope.session.comm_for(call.config).rank
+        super().__init__(scope.rank if self._is_alone else scope.session.comm_for(call.config).rank)
         self.lockstep = call.config.collective and len(group) > 1
         self._state = scope.state
         self._stats = scope.state.stats.of(call.op)
-        self._evaluator: BucketEvaluator | None = None
-        self._local_race: LocalRace | None = None
         self._history = History()
         self._pins = PinCheck(call, scope)
         self._lookup_key: LookupKey
@@ -161,25 +160,6 @@ class Participant:
     def _has_checked(self, pick: Candidate) -> bool:
         return (self._lookup_key, pick.text) in self._state.table.already_run
 
-    def warm(self, candidates: Sequence[Candidate], limit_s: float) -> FirstLaunches:
-        return self.evaluator.warm(candidates, limit_s)
-
-    def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
-        return self.evaluator.sample(batch, graph)
-
-    def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
-        return self.evaluator.sample_at(batch, size)
-
-    def variants_for(self, candidate: Candidate) -> list[str]:
-        return self.evaluator.variants_for(candidate)
-
-    def verify(self, candidate: Candidate, variants: Sequence[str] | None = None) -> CheckResult:
-        return self.evaluator.verify(candidate, variants)
-
-    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
-        self._local_race = self._local_race or LocalRace(self.evaluator, self.rank)
-        return self._local_race.screen(share, banned, limit_s)
-
     def keep(self) -> None:
         """The open bucket's entry stands."""
         self.close()
@@ -236,16 +216,11 @@ class Participant:
         self._warn(reason.partition(":")[0], "%r is left untuned, because %s", self.call.op, reason)
 
     def close(self, *, quietly: bool = False) -> None:
-        evaluator, self._evaluator, self._local_race = self._evaluator, None, None
+        evaluator, self._evaluator, self.local_race = self._evaluator, None, None
         if evaluator is not None:
             self._stats.samples += evaluator.samples
             with contextlib.suppress(*((Exception,) if quietly else ())):
                 evaluator.close()
-
-    @property
-    def evaluator(self) -> BucketEvaluator:
-        assert self._evaluator is not None
-        return self._evaluator
 
     def _isolation(self) -> Isolation | None:
         timeout_s = self.call.config.timeout_s or self._state.isolate_s or crashes.isolation_s()

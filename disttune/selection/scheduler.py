@@ -5,13 +5,15 @@ import random
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any
 
 from disttune.measure.budget import Deadline
 from disttune.measure.reports import Banned, Failure, Screening
 from disttune.search import Measurement
-from disttune.selection.group_race import Evaluator, GroupRace, warm
+from disttune.selection.acceptance import Acceptance
+from disttune.selection.group_race import GroupRace
 from disttune.selection.rank_group import RankGroup
+from disttune.selection.worker import Worker
 from disttune.serving.call import Candidate
 
 FINALISTS = 3
@@ -20,60 +22,38 @@ _CHALLENGE_BELOW = 0.85  # of the leader's time
 _CHALLENGES = 2
 
 
-class LocalRace:
-    """Races one rank's share, alone."""
-
-    def __init__(self, evaluator: Evaluator, rank: int, top_k: int = 1) -> None:
-        self._group_race = GroupRace(RankGroup(evaluator, rank), Deadline(0), top_k=top_k)
-        self._rank = rank
-
-    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
-        """Called again, it goes on without the `banned`. Those that have no failure were set aside."""
-        race = self._group_race
-        race.deadline = Deadline(limit_s)
-        race.enter(dict.fromkeys(share, (self._rank,)))
-        for candidate in banned.keys() & set(share):
-            if (failure := banned[candidate]) is None:
-                race.withdraw(candidate)
-            else:
-                race.disqualify(candidate, failure)
-        # The finals verify anyway. Doing it here too pays once a finalist has failed, or if time may run out.
-        if banned or limit_s < math.inf:
-            race.decide()
+def screen(worker: Worker[Any], share: Sequence[Candidate], banned: Banned, limit_s: float, top_k: int) -> Screening:
+    """Race one rank's share, alone. Called again, it goes on without the `banned`."""
+    if worker.local_race is None:
+        alone = RankGroup(Worker(worker.rank, worker.evaluator), worker.rank)
+        worker.local_race = Acceptance(GroupRace(alone, Deadline(0), top_k=top_k))
+    race = worker.local_race.race
+    race.deadline = Deadline(limit_s)
+    race.enter(dict.fromkeys(share, (worker.rank,)))
+    for candidate in banned.keys() & set(share):
+        if (failure := banned[candidate]) is None:  # it was set aside
+            race.withdraw(candidate)
         else:
-            race.run_race()
-        # A default that was kept for want of a check is no part of the share.
-        measurements = [measurement for measurement in race.measurements() if measurement.config in share]
-        return Screening(measurements, race.failures, race.complete, race.graph)
-
-
-class Screens(Protocol):
-    def screen(self, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening: ...
-
-
-def screen(evaluator: Screens, share: Sequence[Candidate], banned: Banned, limit_s: float) -> Screening:
-    return evaluator.screen(share, banned, limit_s)
+            race.disqualify(candidate, failure)
+    # The finals verify anyway. Doing it here too pays once a finalist has failed, or if time may run out.
+    if banned or limit_s < math.inf:
+        worker.local_race.decide()
+    else:
+        race.run()
+    # A default that was kept for want of a check is no part of the share.
+    measurements = [measurement for measurement in race.measurements() if measurement.config in share]
+    return Screening(measurements, race.failures, race.complete, race.graph)
 
 
 class ParallelScheduler:
-    """Fills `finals`. `owners` remembers who compiled what, so that the next bucket is dealt the same way."""
+    """Fills the finals. `owners` remembers who compiled what, so that the next bucket is dealt the same way."""
 
     def __init__(
-        self,
-        rank_group: RankGroup,
-        finals: GroupRace,
-        timed_by: Mapping[Candidate, Sequence[int]],
-        default: Candidate | None,
-        owners: dict[Candidate, int],
+        self, acceptance: Acceptance, timed_by: Mapping[Candidate, Sequence[int]], owners: dict[Candidate, int]
     ) -> None:
-        self._rank_group, self._finals, self._timed_by, self._default, self._owners = (
-            rank_group,
-            finals,
-            timed_by,
-            default,
-            owners,
-        )
-        self._places = max(FINALISTS, finals.top_k)
+        self._acceptance, self._finals, self._timed_by, self._owners = acceptance, acceptance.race, timed_by, owners
+        self._rank_group, self._default = self._finals.rank_group, self._finals.default
+        self._places = max(FINALISTS, self._finals.top_k)
         self.screened: dict[Candidate, Measurement] = {}
         self.failures: dict[Candidate, Failure] = {}
         self.tried: set[Candidate] = set()
@@ -87,20 +67,15 @@ class ParallelScheduler:
         shares, winner = self._deal(dealt), None
         if self._finals.deadline.left_s == math.inf:
             # No rank times while another still compiles or loads, on cores or a GPU that they may share.
-            self._rank_group.ask(warm, {rank: (share, math.inf) for rank, share in shares.items()})
+            self._rank_group.ask(Worker.warm, {rank: (share, math.inf) for rank, share in shares.items()})
         while True:
             dropped_before = self._finals.dropped
             self._screen(shares)
             hurried = self._finals.deadline.passed() or not self._finals.complete
             leaders = sorted(self.screened, key=lambda c: self.screened[c].median_us)[: 1 if hurried else self._places]
-            default_equivalent = (
-                self._finals.default_equivalent
-                if self._finals.default_equivalent in self.screened and not hurried
-                else None
-            )
-            winner = self._promote(
-                [candidate for candidate in (self._default, default_equivalent, *leaders) if candidate]
-            )
+            equivalent = self._acceptance.terms.default_equivalent
+            exempt = self._default, equivalent if equivalent in self.screened and not hurried else None
+            winner = self._promote([*filter(None, exempt), *leaders])
             # A finalist that was dropped may have knocked out better ones at home.
             if self._finals.dropped == dropped_before:
                 break
@@ -130,7 +105,7 @@ class ParallelScheduler:
     def _screen(self, shares: dict[int, list[Candidate]]) -> None:
         limit_s = self._finals.deadline.left_s * _SCREENING_SHARE
         banned = {**dict.fromkeys(self._finals.set_aside), **self._finals.failures}
-        orders = {rank: (share, banned, limit_s) for rank, share in shares.items()}
+        orders = {rank: (share, banned, limit_s, self._finals.top_k) for rank, share in shares.items()}
         self.screened = {}
         for screening in self._rank_group.ask(screen, orders).values():
             self.screened.update((measurement.config, measurement) for measurement in screening.measurements)
@@ -142,7 +117,7 @@ class ParallelScheduler:
 
     def _promote(self, candidates: Sequence[Candidate]) -> Candidate | None:
         self._finals.enter({candidate: self._timed_by[candidate] for candidate in candidates}, whatever_it_takes=True)
-        return self._finals.decide()
+        return self._acceptance.decide()
 
     def _challengers(self, winner: Candidate) -> list[Candidate]:
         """Candidates that lost only because their rank is slow, or because the finalists are slow on another."""
@@ -152,7 +127,7 @@ class ParallelScheduler:
         hoped_us = {
             candidate: measurement.median_us * slowest / slowness.get(self._owners[candidate], slowest)
             for candidate, measurement in self.screened.items()
-            if candidate not in self._finals
+            if candidate not in self._finals.timed_by
         }
         return sorted((c for c in hoped_us if hoped_us[c] < bar_us), key=hoped_us.__getitem__)[:FINALISTS]
 

@@ -60,7 +60,7 @@ def _tune_bucket(coordinator: Coordinator, bucket: Bucket) -> None:
 
     # 5. Race the candidates, and check the leader. One that fails gives way to the next.
     search = coordinator.search(opened)
-    winner = search.race.decide()
+    winner = search.acceptance.decide()
 
     # 6. Record the winner on every rank, and in the journal.
     coordinator.conclude(opened, search, winner)

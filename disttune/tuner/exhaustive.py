@@ -16,18 +16,31 @@ from disttune.comm.communicator import check_seconds
 from disttune.comm.mapping import check_count
 from disttune.log import logger
 from disttune.measure.budget import Deadline
-from disttune.measure.kernel_evaluator import KernelEvaluator
-from disttune.measure.kernel_launcher import Job, is_triton_kernel
-from disttune.measure.reports import Failure, Screening
+from disttune.measure.evaluator import Evaluator, Launcher
+from disttune.measure.isolated_launcher import IsolatedKernelLauncher
+from disttune.measure.kernel_launcher import Job, KernelLauncher, KernelSpec, is_triton_kernel
+from disttune.measure.reports import Failure
 from disttune.search import Measurement, TuningResult
+from disttune.selection.acceptance import Acceptance
 from disttune.selection.group_race import GroupRace
 from disttune.selection.rank_group import RankGroup
-from disttune.selection.scheduler import LocalRace, ParallelScheduler
+from disttune.selection.scheduler import ParallelScheduler
+from disttune.selection.worker import Worker
 from disttune.serving.call import Candidate
 from disttune.timing.delay import StreamLike, as_torch_stream
 from disttune.verify.randomness import random_state_kept
 
 _DOING = "in exhaustive_search()"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Config(Candidate):
+    """Its tactic is its place in the space. Its label may differ between ranks, as an address does."""
+
+    label: str = dataclasses.field(compare=False)
+
+    def __str__(self) -> str:
+        return f"config {self.label}"
 
 
 class _Standings(NamedTuple):
@@ -89,77 +102,72 @@ def exhaustive_search(
     comm = comm or Communicator()
     makes_kernels = grid_fn is not None and not is_triton_kernel(kernel)
 
-    def make_job(number: int) -> Job:
-        config = configs[number]
+    def make_job(candidate: Candidate) -> Job:
+        config = configs[candidate.tactic]
         grid, hints = (None, None) if grid_fn is None else (_grid(grid_fn(config)), hints_fn and hints_fn(config))
         arguments = args_fn(config)
         if not isinstance(arguments, list | tuple):
             raise TypeError(f"args_fn must return a tuple of arguments, not {type(arguments).__name__}")
-        return Job(number, config if makes_kernels else None, grid, tuple(arguments), dict(hints or {}))
+        return Job(config if makes_kernels else None, grid, tuple(arguments), dict(hints or {}))
 
-    launching = kernel, grid_fn is not None, stream is not None, flush_l2, comm.rank
-    evaluator = _Participant(configs, make_job, launching, single_run_timeout_sec, comm.rank, comm.mailbox.note_work)
-    evaluator.screen = LocalRace(evaluator, comm.rank, top_k).screen
+    spec = KernelSpec(kernel, grid_fn is not None, stream is not None, flush_l2, comm.rank)
+    local = KernelLauncher(spec)
+    local.make_job = make_job
+    timeout_s = single_run_timeout_sec
+    launcher: Launcher = local if timeout_s is None else IsolatedKernelLauncher(local, spec, timeout_s)
+    evaluator = Evaluator(launcher, "a search space", comm.mailbox.note_work)
+    candidates: list[Candidate] = [_Config("", str(n), n, repr(config)) for n, config in enumerate(configs)]
     with contextlib.closing(evaluator), _on_stream(stream), random_state_kept(torch.device("cpu")) as randomness:
-        standings = _together(comm, evaluator, len(configs), top_k)
+        standings = _together(comm, evaluator, candidates, top_k)
         for best in standings.successes[:1]:
-            randomness.attribute(
-                functools.partial(evaluator.sample, [_numbered(best.config)], False), keeps_stream=True
-            )
+            repeat = functools.partial(evaluator.sample, [candidates[best.config]], False)
+            randomness.attribute(repeat, keeps_stream=True)
     result = _result(standings, configs)
     if not quiet and comm.rank == 0:
         print(result)
     return result
 
 
-class _Participant(KernelEvaluator):
-    screen: Callable[..., Screening]  # races this rank's share of the configs
-
-
-def _together(comm: Communicator, evaluator: KernelEvaluator, count: int, top_k: int) -> _Standings:
-    post, ranks = comm.mailbox, range(comm.world_size)
+def _together(comm: Communicator, evaluator: Evaluator, candidates: list[Candidate], top_k: int) -> _Standings:
+    mailbox, ranks = comm.mailbox, range(comm.world_size)
     # A rank with another space is at another step, which the exchange reports.
-    comm.channel.exchange(f"{_DOING} over {count} configs", None, list)
+    comm.channel.exchange(f"{_DOING} over {len(candidates)} configs", None, list)
     scope = "search", comm.channel.rounds
-    channel = Channel(post, ranks, scope)
-    rank_group, standings = RankGroup(evaluator, comm.rank, channel, _DOING), None
-    earlier = post.note_work(_DOING)
+    channel = Channel(mailbox, ranks, scope)
+    rank_group, standings = RankGroup(Worker(comm.rank, evaluator), comm.rank, channel, _DOING), None
+    earlier = mailbox.note_work(_DOING)
     try:
-        with post.answering():
+        with mailbox.answering():
             if rank_group.leads:
-                standings = _conduct(rank_group, count, top_k)
+                standings = _lead(rank_group, candidates, top_k)
                 rank_group.dismiss()
             else:
                 rank_group.follow()
             return channel.exchange(f"{_DOING} (result)", standings, operator.itemgetter(0))
     except BaseException as error:
-        post.abort(ranks, scope, blame(comm.rank, _DOING, error))
+        mailbox.abort(ranks, scope, blame(comm.rank, _DOING, error))
         raise
     finally:
-        post.note_work(earlier)
-        post.forget(scope)
+        mailbox.note_work(earlier)
+        mailbox.forget(scope)
 
 
-def _conduct(rank_group: RankGroup, count: int, top_k: int) -> _Standings:
-    timed_by = {_numbered(number): rank_group.ranks for number in range(count)}
+def _lead(rank_group: RankGroup, candidates: list[Candidate], top_k: int) -> _Standings:
+    timed_by = dict.fromkeys(candidates, rank_group.ranks)
     race = GroupRace(rank_group, Deadline(math.inf), top_k=top_k)
     screened, failures = [], {}
     if len(rank_group.ranks) == 1:
         race.enter(timed_by)
     else:
-        search = ParallelScheduler(rank_group, race, timed_by, None, {})
+        search = ParallelScheduler(Acceptance(race), timed_by, {})
         search.run()
         failures = search.failures
-        screened = sorted((m for c, m in search.screened.items() if c not in race), key=lambda m: m.median_us)
-    race.decide()
+        screened = sorted((m for c, m in search.screened.items() if c not in race.timed_by), key=lambda m: m.median_us)
+    race.run()
     return _Standings(
         [dataclasses.replace(m, config=m.config.tactic) for m in (*race.measurements(), *screened)],
         {candidate.tactic: failure for candidate, failure in (failures | race.failures).items()},
     )
-
-
-def _numbered(number: int) -> Candidate:
-    return Candidate("", str(number), number)
 
 
 def _result(standings: _Standings, configs: list[Any]) -> TuningResult:

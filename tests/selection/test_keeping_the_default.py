@@ -7,6 +7,7 @@ import pytest
 
 from disttune.measure.budget import Deadline
 from disttune.ops.ready_made import ReadyMadeRunner
+from disttune.selection.acceptance import Acceptance
 from disttune.selection.group_race import GroupRace
 from tests.tuner.scripted import SLOW, Clock, Scripted, entries, evidence, stats, tune
 
@@ -82,15 +83,15 @@ def at_the_margin():
 
 
 def test_deciding_again_takes_no_more_samples_at_the_margin(monkeypatch):
-    runner, decide, launches = at_the_margin(), GroupRace.decide, []
+    runner, decide, launches = at_the_margin(), Acceptance.decide, []
 
-    def twice(heat):  # as PARALLEL does
+    def twice(acceptance):  # as PARALLEL does
         for _ in range(2):
-            winner = decide(heat)
+            winner = decide(acceptance)
             launches.append(len(runner.launches))
         return winner
 
-    monkeypatch.setattr(GroupRace, "decide", twice)
+    monkeypatch.setattr(Acceptance, "decide", twice)
     assert tune(runner) == -1
     assert launches[0] == launches[1] > 2 * 168
 
@@ -106,7 +107,7 @@ def test_a_lead_left_in_doubt_for_lack_of_time_is_stored_as_unfinished(monkeypat
 @pytest.mark.parametrize("allowed", [30, 101, 200])
 def test_confirming_a_lead_stops_within_a_turn_of_the_budgets_end(monkeypatch, allowed):
     sample, taken = GroupRace._sample, []
-    monkeypatch.setattr(GroupRace, "_sample", lambda heat, batch: taken.extend(batch) or sample(heat, batch))
+    monkeypatch.setattr(GroupRace, "_sample", lambda race, batch: taken.extend(batch) or sample(race, batch))
     monkeypatch.setattr(Deadline, "left_s", property(lambda self: 1e3 * (allowed - len(taken))))
     assert tune(Own({"rival": 93, -1: 100})) == "rival"
     assert allowed <= len(taken) < allowed + 4

@@ -1,0 +1,38 @@
+"""One rank's side of a race."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from disttune.measure.evaluator import Evaluator
+from disttune.measure.reports import CheckResult, Failure, FirstLaunches
+from disttune.serving.call import Candidate
+
+SomeEvaluator = TypeVar("SomeEvaluator", bound=Evaluator)
+
+
+class Worker(Generic[SomeEvaluator]):
+    """Its methods are the orders that a race gives through a `RankGroup`."""
+
+    def __init__(self, rank: int, evaluator: SomeEvaluator | None = None) -> None:
+        self.rank, self._evaluator = rank, evaluator
+        self.local_race: Any = None  # over this rank's share, once the candidates have been dealt
+
+    @property
+    def evaluator(self) -> SomeEvaluator:
+        assert self._evaluator is not None
+        return self._evaluator
+
+    def warm(self, candidates: Sequence[Candidate], limit_s: float) -> FirstLaunches:
+        return self.evaluator.warm(candidates, limit_s)
+
+    def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
+        return self.evaluator.sample(batch, graph)
+
+    def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
+        return self.evaluator.sample_at(batch, size)
+
+    def variants_for(self, candidate: Candidate) -> list[str]:
+        return self.evaluator.variants_for(candidate)
+
+    def verify(self, candidate: Candidate, variants: Sequence[str] | None = None) -> CheckResult:
+        return self.evaluator.verify(candidate, variants)
