@@ -61,7 +61,7 @@ class PeerWatch:
         heard_at, status = self._heard.get(peer, (0.0, None))
         if now - heard_at > self._timeout_s:
             last = f", last seen {status.doing}" if status else ", or outside disttune"
-            return f"no answer for {self._timeout_s:g} s (stopped or gone{last})"
+            return f"no answer for {self._timeout_s:g} s (stopped, gone or unreachable{last})"
         if status is None:
             return None
         # A rank that waits gets longer, so that the blame falls on the one that holds it up.

@@ -42,6 +42,7 @@ class Mailbox:
         self._messages: dict[Address, list[tuple[int, Any]]] = defaultdict(list)
         self._listeners: dict[Address, Listener] = {}
         self._aborted: dict[Address, str] = {}
+        self._gave_up: dict[int, str] = {}  # the cause, for each rank whose latest message was an abort
         self._pinged: set[int] = set()
         self._answers: dict[int, Status] = {}
         self._work: str | None = None
@@ -190,6 +191,8 @@ class Mailbox:
             self._pinged.update(unasked)
             self._send(unasked, _PING, (), None)
         complaints = {peer: text for peer in peers if (text := watch.complaint(peer, waited))}
+        for peer in complaints.keys() & self._gave_up.keys():  # perhaps at a step that this rank had already finished
+            complaints[peer] += f" after this error: {self._gave_up[peer]}"
         if complaints:
             raise DistributedError(f"timed out on rank {self.rank} while {doing}. {list_by_state(complaints)}")
 
@@ -198,6 +201,7 @@ class Mailbox:
             for sender, data in self.transport.poll():
                 kind, address, body = pickle.loads(data)
                 if kind == _MESSAGE:
+                    self._gave_up.pop(sender, None)
                     self._sort(address, sender, body)
                 elif kind == _PING:
                     self._send([sender], _PONG, (), self._status())
@@ -206,6 +210,7 @@ class Mailbox:
                     self._answers[sender] = body
                 elif kind == _ABORT:
                     self._aborted.setdefault(address, body)
+                    self._gave_up[sender] = body
                 elif (watch := self._waiting) is not None and watch.wait in body[0]:
                     watch.deadlock = body[1]
 

@@ -165,3 +165,21 @@ def test_a_forgiving_op_gives_way_to_a_barrier():
             return pick
 
     assert World(2).run(program) == [None, 1]
+
+
+def test_a_rank_that_fails_in_a_round_which_the_leader_has_finished_is_named_at_the_next():
+    def interrupt():
+        node_2.on_step = lambda: None
+        raise KeyboardInterrupt
+
+    def program(node):
+        comm = node.connect()
+        if node is node_2:  # its first step is the send, and its second the wait for the answer
+            node.on_step = lambda: setattr(node, "on_step", interrupt)
+        comm.barrier()
+        comm.barrier()
+
+    world = World(3)
+    node_2 = world.nodes[2]
+    for error in world.run(program)[:2]:
+        assert "rank 2 failed while in barrier(): KeyboardInterrupt" in str(error)

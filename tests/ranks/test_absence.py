@@ -65,7 +65,7 @@ def test_a_stopped_rank_is_named_on_every_other(ranks, strategy, stopped):
     for error in ranks.run(body):
         assert error.startswith("DistributedError: timed out")
         assert "tuning 'op'" in error
-        assert f"rank {stopped}: no answer for 1.5 s (stopped or gone" in error
+        assert f"rank {stopped}: no answer for 1.5 s (stopped, gone or unreachable" in error
 
 
 def test_a_strict_op_names_a_rank_that_is_alive_but_never_comes(ranks):
