@@ -8,6 +8,7 @@ import atexit
 import itertools
 import struct
 import threading
+import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,11 +33,18 @@ class _Parcel:
 
 
 class StoreTransport(Transport):
-    """Each rank has an inbox key that the others append to. A thread makes the calls, because they can block."""
+    """Each rank has an inbox key that the others append to. A thread makes the calls, because they can block.
+
+    The store may hold the keys of an earlier job, as torchrun keeps it when it restarts the workers. So rank 0 picks a
+    new prefix for the keys. Each other rank asks for it under a new name of its own, which no old answer can have.
+    """
 
     def __init__(self, store: Any, rank: int, size: int, *, may_host_store: bool) -> None:
         self.rank, self.size = rank, size
         self._store = store
+        self._prefix = uuid.uuid4().hex if rank == 0 else ""
+        self._unheard = set(range(1, size) if rank == 0 else ())  # ranks that may still ask for the prefix
+        self._answered = 0
         self._may_host_store = may_host_store
         self._serials = itertools.count()
         self._outbox: deque[_Parcel] = deque()
@@ -70,34 +78,56 @@ class StoreTransport(Transport):
 
     def _carry(self) -> None:
         try:
-            self._store.append(f"inbox/{self.rank}", b"")  # `get` blocks on a key that doesn't exist
-            while self._wanted.wait() and not self._closing:
-                self._wanted.clear()
+            name = uuid.uuid4().hex
+            self._store.append("asking", f"{name} " if self.rank else "")  # `get` blocks on a key that doesn't exist
+            while not self._prefix and self._is_wanted():
+                if self._store.check([f"answer/{name}"]):
+                    self._prefix = self._store.get(f"answer/{name}").decode()
+                    self._wanted.set()
+            self._store.append(self._key("inbox", self.rank), b"")
+            while self._is_wanted():
+                if self._unheard:
+                    self._tell_prefix()
                 while self._outbox:
                     self._push(self._outbox.popleft())
                 self._fetch()
                 self._unread = [parcel for parcel in self._unread if not self._was_read(parcel)]
         except Exception as error:
             self._broken = (
-                f"rank {self.rank} lost torch.distributed's store, so its host (rank 0, or torchrun) is gone "
-                f"({describe_error(error, 120)})"
+                f"rank {self.rank} lost torch.distributed's store, so its host (rank 0, or torchrun) is gone or "
+                f"unreachable ({describe_error(error, 120)})"
             )
             self._news.set()
+
+    def _is_wanted(self) -> bool:
+        if not self._closing:
+            self._wanted.wait()
+            self._wanted.clear()
+        return not self._closing
+
+    def _tell_prefix(self) -> None:
+        names = self._store.get("asking").decode().split()
+        for name in names[self._answered :]:
+            self._store.set(f"answer/{name}", self._prefix)
+        self._answered = len(names)
+
+    def _key(self, *parts: object) -> str:
+        return "/".join(map(str, (self._prefix, *parts)))
 
     def _push(self, parcel: _Parcel) -> None:
         serial, data = next(self._serials), parcel.data
         starts = range(0, len(data) if len(data) > _INLINE_BYTES else 0, _PART_BYTES)
         for part, start in enumerate(starts):
-            self._store.set(f"part/{self.rank}/{serial}/{part}", data[start : start + _PART_BYTES])
+            self._store.set(self._key("part", self.rank, serial, part), data[start : start + _PART_BYTES])
         inline = b"" if starts else data
         parcel.header = _HEADER.pack(self.rank, serial, len(inline), len(starts), len(parcel.peers))
         for peer in parcel.peers:
-            self._store.append(f"inbox/{peer}", parcel.header + inline)
+            self._store.append(self._key("inbox", peer), parcel.header + inline)
         self._unread.append(parcel)  # the fetch that follows proves that the store has it
 
     def _was_read(self, parcel: _Parcel) -> bool:
         while parcel.await_reading and parcel.peers:
-            if parcel.header in self._store.get(f"inbox/{parcel.peers[-1]}"):
+            if parcel.header in self._store.get(self._key("inbox", parcel.peers[-1])):
                 return False
             parcel.peers.pop()
         parcel.done = True
@@ -106,7 +136,7 @@ class StoreTransport(Transport):
         return True
 
     def _fetch(self) -> None:
-        key, read = f"inbox/{self.rank}", 0
+        key, read = self._key("inbox", self.rank), 0
         messages: list[tuple[int, bytes]] = []
         content = self._store.get(key)
         while content:
@@ -115,6 +145,7 @@ class StoreTransport(Transport):
             # Empties the inbox, or returns it with whatever was appended meanwhile.
             content = self._store.compare_set(key, content, b"")
         if messages:
+            self._unheard.difference_update(sender for sender, _ in messages)
             self._inbox.extend(messages)
             self._news.set()
 
@@ -125,9 +156,9 @@ class StoreTransport(Transport):
             if not parts:
                 yield sender, content[offset - length : offset]
                 continue
-            keys = [f"part/{sender}/{serial}/{part}" for part in range(parts)]
+            keys = [self._key("part", sender, serial, part) for part in range(parts)]
             data = b"".join(map(self._store.get, keys))
-            counter = f"read/{sender}/{serial}"
+            counter = self._key("read", sender, serial)
             if self._store.add(counter, 1) == readers:
                 for key in (*keys, counter):
                     self._store.delete_key(key)

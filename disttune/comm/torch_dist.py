@@ -87,9 +87,7 @@ def _private_transport(store: Any, members: tuple[int, ...], mapping: Mapping, m
     import torch.distributed as dist
 
     _made_for[members] += 1
-    # torchrun keeps its store when it restarts the workers.
-    prefix = f"disttune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{_made_for[members]}"
     # A connection of its own, because the program may block the shared one in a wait.
-    own = dist.PrefixStore(prefix, store.clone())
+    own = dist.PrefixStore(f"disttune/{_made_for[members]}", store.clone())
     _keep_serving.append(store)
     return StoreTransport(own, mapping.rank, mapping.world_size, may_host_store=may_host_store)
