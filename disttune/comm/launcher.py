@@ -59,12 +59,17 @@ def free_port() -> int:
 
 
 def _is_srun_task(env: Mapping[str, str]) -> bool:
-    if "SLURM_PROCID" not in env:
+    if "SLURM_PROCID" not in env or _was_typed_in_srun_shell(env):
         return False
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID"))
     if step is None:  # an sbatch script has the job's SLURM_NTASKS, but is one process
         return "MASTER_PORT" in env and env.get("ENVIRONMENT") != "BATCH"
     return step.isdigit() and int(step) < _FIRST_SPECIAL_SLURM_STEP
+
+
+def _was_typed_in_srun_shell(env: Mapping[str, str]) -> bool:
+    """`srun --pty bash` makes task 0 a shell, which puts each command in a process group apart from the task's."""
+    return "SLURM_PTY_PORT" in env and env["SLURM_PROCID"] == "0" and env.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
 def _first_slurm_host(env: Mapping[str, str]) -> str | None:

@@ -20,6 +20,7 @@ OUTER_SRUN = SRUN | {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_LOCALID": 
         (SRUN, "Slurm"),
         (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8"}, "Slurm"),
         (SRUN | {"SLURM_NTASKS": "64", "SLURM_STEP_NUM_TASKS": "8"}, "Slurm"),
+        (SRUN | {"SLURM_PTY_PORT": "37133"}, "Slurm"),
         (OUTER_SRUN | TORCHRUN, "torchrun"),
         (OUTER_SRUN | MPICH, "MPICH"),
         (OUTER_SRUN | OPEN_MPI, "Open MPI"),
@@ -38,8 +39,9 @@ def test_the_innermost_launcher_gives_the_rank(env, launcher):
         {"RANK": "3"},
         {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH", "MASTER_PORT": "29500"},
         {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "4294967290"},
+        SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "37133", "SLURM_TASK_PID": "4194305"},
     ],
-    ids=["nothing", "a stray variable", "an sbatch script", "an interactive shell"],
+    ids=["nothing", "a stray variable", "an sbatch script", "salloc's shell", "the shell of srun --pty"],
 )
 def test_one_process_is_a_job_of_one(env):
     assert detect_launch(env) == Launch("none", rank=0, world_size=1)
