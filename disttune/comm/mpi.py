@@ -2,7 +2,10 @@
 
 import atexit
 import contextlib
+import ctypes
+import importlib.util
 import inspect
+import re
 import sys
 import time
 from collections import defaultdict, deque
@@ -11,12 +14,17 @@ from typing import Any
 
 from disttune.comm.communicator import DEFAULT_TIMEOUT_S, Communicator, check_seconds
 from disttune.comm.errors import DistributedError
+from disttune.comm.launcher import detect_launch
 from disttune.comm.mapping import Mapping, fit_mapping
 from disttune.comm.transport import Receipt, Transport
 from disttune.log import logger
 
+_MAX_LIBRARY_VERSION_STRING = 8192  # MPICH's; Open MPI's is smaller
+
 
 def load_mpi() -> Any:
+    if "mpi4py.MPI" not in sys.modules and detect_launch().launcher == "Open MPI":
+        _refuse_mpich()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -25,6 +33,18 @@ def load_mpi() -> Any:
             f"'mpi' extra, or its 'mpich' extra if the machine has no MPI"
         ) from error
     return MPI
+
+
+def _refuse_mpich() -> None:
+    """Under Open MPI's launcher it aborts the process in MPI_Init, so it is asked for its name before the import."""
+    version = ctypes.create_string_buffer(_MAX_LIBRARY_VERSION_STRING)
+    with contextlib.suppress(ImportError, RuntimeError, OSError):  # the import reports these
+        if spec := importlib.util.find_spec("mpi4py.MPI"):
+            ctypes.CDLL(spec.origin).MPI_Get_library_version(version, ctypes.byref(ctypes.c_int()))
+    if vendor := re.match(r"MPICH|MVAPICH|Intel\(R\) MPI", version.value.decode(errors="replace")):
+        raise DistributedError(
+            f"Open MPI started this job, but mpi4py loads {vendor[0]}: use the mpirun that belongs to that library"
+        )
 
 
 def keep_mpi_running() -> None:
