@@ -84,17 +84,14 @@ def gpu_lock(device: torch.device) -> ProcessLock:
 
 
 def _open_shared(path: Path) -> int:
-    """Open a file that any user may have made. Locking needs only read access."""
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    # Linux refuses O_CREAT on another user's file in /tmp, so it is used only when there is no file.
-    with suppress(FileNotFoundError):
-        return os.open(path, flags)
-    try:
-        descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o444)
-    except FileExistsError:
-        return os.open(path, flags)
-    os.fchmod(descriptor, 0o444)  # whatever the umask
-    return descriptor
+    """Open a file that any user may have made. Only NFS needs it open for writing, for an exclusive lock."""
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    # Without O_EXCL, Linux refuses O_CREAT on another user's file in /tmp.
+    with suppress(FileExistsError):
+        descriptor = os.open(path, flags | os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        os.fchmod(descriptor, 0o666)  # whatever the umask
+        return descriptor
+    return os.open(path, flags | (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY))
 
 
 def _lock(descriptor: int, mode: int, wait_s: float, poll_s: float) -> bool:

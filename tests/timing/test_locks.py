@@ -93,7 +93,7 @@ def test_other_users_can_open_it_whatever_the_umask(path):
     previous = os.umask(0o077)
     try:
         with ProcessLock(path):
-            assert path.stat().st_mode & 0o444 == 0o444
+            assert path.stat().st_mode & 0o666 == 0o666
     finally:
         os.umask(previous)
 
@@ -114,3 +114,18 @@ def test_untimed_work_keeps_clear_of_timing_but_not_of_other_untimed_work(path, 
         with ProcessLock(path, poll_s=1):
             assert polling.waited_s == 1
     assert not caplog.records
+
+
+def test_it_locks_where_an_exclusive_lock_needs_a_file_that_is_open_for_writing(path, monkeypatch, caplog):
+    monkeypatch.setattr(fcntl, "flock", fcntl.lockf)  # what Linux makes of it on NFS
+    for _ in ("a new file", "an existing one"):
+        with ProcessLock(path):
+            assert path.exists()
+    assert not caplog.records
+
+
+def test_it_locks_a_file_that_this_user_may_only_read(path, monkeypatch):
+    path.touch(0o444)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write any file
+    with ProcessLock(path):
+        assert is_held(path)
