@@ -37,7 +37,7 @@ case $("$mpirun" --version 2>&1) in
             # Unlike MPICH, it sends other hosts only the variables that it is told to.
             for name in $(compgen -e); do
                 case $name in
-                    PATH | PYTHONPATH | LD_LIBRARY_PATH | MASTER_* | DISTTUNE_* | TRITON_* | NCCL_* | GLOO_* | UCX_*)
+                    PATH | PYTHONPATH | LD_LIBRARY_PATH | MASTER_* | MPI4PY_* | DISTTUNE_* | TRITON_* | NCCL_* | GLOO_* | UCX_*)
                         options+=(-x "$name") ;;
                 esac
             done
