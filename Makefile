@@ -18,12 +18,12 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: test lint test-commands test-examples test-untimed test-core test-triton test-mpi demo venv clean
+.PHONY: test lint test-commands test-examples test-cluster test-untimed test-core test-triton test-mpi demo venv clean
 
 # Two groups at a time: pyproject.toml describes their markers. Those that start jobs fill the cores, so they come last.
 test: $(INSTALLED) $(OLDEST_TRITON)
 	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-core lint test-triton test-untimed
-	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-commands test-examples
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-commands test-examples test-cluster
 	$(MAKE) --no-print-directory test-mpi
 
 lint: $(INSTALLED)
@@ -37,6 +37,10 @@ test-commands: $(INSTALLED)
 
 test-examples: $(INSTALLED)
 	$(BIN)/python -m pytest -p no:cacheprovider -m examples
+
+# Needs root, and the packages in .ci/run. Without them, pytest's last lines say what was skipped and why.
+test-cluster: $(INSTALLED)
+	$(BIN)/python -m pytest -p no:cacheprovider -m cluster
 
 test-untimed: $(INSTALLED)
 	nice $(BIN)/python -m pytest -p no:cacheprovider -m untimed

@@ -21,6 +21,7 @@ _GROUPS = {
     "integrations/triton_takeover": "interpreter",
     "integrations/tunable": "untimed",
     "launch": "commands",
+    "launch/cluster": "cluster",
     "search": "untimed",
     "spec": "untimed",
     "test_install.py": "untimed",

@@ -1,11 +1,10 @@
 import json
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.launch.jobs import ROOT, free_port, run, run_together
+from tests.launch.jobs import ROOT, run
 
 MPIRUN, TORCHRUN, SLURM = (ROOT / "launch" / name for name in ("mpirun.sh", "torchrun.sh", "slurm.sbatch"))
 
@@ -23,14 +22,6 @@ linear(torch.ones(1, 8), torch.ones(8, 8))
 comm = disttune.init()
 report = {"ranks": comm.allgather(comm.rank), "arguments": sys.argv[1:]}
 pathlib.Path(f"rank{comm.rank}.json").write_text(json.dumps(report))
-"""
-
-SRUN = """#!/usr/bin/env bash
-while [[ $1 == --* ]]; do shift; done
-export SLURM_STEP_ID=0 SLURM_NODEID=0 SLURM_NNODES=1 SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1
-export SLURM_STEP_TASKS_PER_NODE=2 SLURM_JOB_NODELIST=localhost SLURM_STEP_NODELIST=localhost
-SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
-SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 """
 
 # Records the options that it was given, and runs one copy of the command that follows them.
@@ -74,28 +65,13 @@ def assert_two_ranks_tuned(folder):
     assert "disttune::linear" in (folder / "the cache.json").read_text()
 
 
-@pytest.mark.parametrize("hosts", [[], ["--hosts", "localhost"]], ids=["here", "host list"])
-def test_mpich(folder, mpich, hosts):
-    run([MPIRUN, *hosts, "2", *TUNE], folder, MPIRUN=mpich)
+def test_mpich_on_one_host(folder, mpich):
+    run([MPIRUN, "2", *TUNE], folder, MPIRUN=mpich)
     assert_two_ranks_tuned(folder)
 
 
 def test_torchrun_on_one_node(folder):
     run([TORCHRUN, "2", *TUNE], folder)
-    assert_two_ranks_tuned(folder)
-
-
-def test_torchrun_on_two_nodes(folder):
-    master = f"127.0.0.1:{free_port()}"
-    nodes = [[TORCHRUN, "--nodes", "2", "--node-rank", node, "--master", master, "1", *TUNE] for node in "01"]
-    run_together(nodes, folder)
-    assert_two_ranks_tuned(folder)
-
-
-def test_slurm_with_a_stand_in_for_srun(folder):
-    program(folder / "srun", SRUN)
-    spooled = shutil.copy(SLURM, folder / "slurm_script")  # sbatch runs a copy, far from the original.
-    run([spooled, *TUNE], folder, PATH=f"{folder}:/usr/bin:/bin", SLURM_JOB_ID=41, MASTER_PORT=free_port())
     assert_two_ranks_tuned(folder)
 
 
