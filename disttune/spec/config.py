@@ -4,8 +4,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from disttune.spec.buckets import checked_sizes
@@ -172,10 +171,9 @@ class TuningConfig:
     verify: bool | Callable[[Any, Any], bool] = True
     timeout_s: float | None = None
 
-    # The tuner puts the config's own in its `__dict__`, so that hits die with the config, and with any change to it.
-    hit_cache = MappingProxyType[Any, Any]({})
-
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+        hit_cache: dict[Any, Any] = field(init=False)
+    else:
         # Unlike the generated one, this costs nothing for a field that is left out. Some configs last one call.
         def __init__(self, **fields: Any) -> None:
             state = self.__dict__
@@ -184,14 +182,16 @@ class TuningConfig:
                     raise TypeError(f"TuningConfig() got an unexpected keyword argument {name!r}")
                 check = _CHECKS.get(name)
                 state[name] = value if check is None else check(value, name)
+            state["hit_cache"] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = _CHECKS.get(name)
         self.__dict__[name] = value if check is None else check(value, name)
-        self.__dict__.pop("hit_cache", None)
+        # Hits are remembered here so that they die with the config, and with any change to it.
+        self.__dict__["hit_cache"] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "hit_cache"}
+        return {**self.__dict__, "hit_cache": {}}
 
 
 def _indexes(value: Any, name: str) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from disttune.cache import CacheError, describe_tactic
@@ -12,6 +12,7 @@ from disttune.comm.launcher import detect_launch
 from disttune.comm.mapping import fit_mapping
 from disttune.log import logger
 from disttune.serving.call import Call, check_arguments
+from disttune.serving.memo import NO_SIGNATURE, call_signature
 from disttune.serving.profiling_cache import ProfilingCache, as_shapes
 from disttune.serving.stats import Statistics
 from disttune.session.scope import Scope
@@ -91,7 +92,20 @@ class AutoTuner:
         >>> runner(inputs, tactic=tactic)
         tensor([2., 2.])
         """
-        lookup = self.chooser.choose(custom_op, runners, tuning_config, inputs, kwargs)
+        if self is not AutoTuner._instance:
+            self.scopes.innermost()  # outdates its hits if the process has entered or left autotune()
+        signature: Hashable
+        try:
+            signature = call_signature(custom_op, runners, tuning_config, inputs, kwargs)
+            lookup = tuning_config.hit_cache.get(signature)
+        except NO_SIGNATURE:
+            signature = lookup = None
+        # What the chooser would do for a hit, since calling it would add a tenth to the cost.
+        state = self.state
+        if lookup is not None and lookup.generation is state.table.generation and lookup.miss is None:
+            state.stats.by_op[custom_op].hits += 1
+            return runners[lookup.runner_index], lookup.tactic
+        lookup = self.chooser.choose((custom_op, runners, tuning_config, inputs, kwargs), signature)
         runner = lookup.replayed_runner
         return runners[lookup.runner_index] if runner is None else runner, lookup.tactic
 

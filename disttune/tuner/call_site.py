@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from disttune.serving.call import Call
-from disttune.serving.hit_cache import HitCache
+from disttune.serving.hit_cache import HitCache, find_hit, keep_hit
 from disttune.serving.lookup import Lookup
+from disttune.serving.memo import call_signature
 from disttune.session.scope import Scope
 from disttune.spec import TunableRunner, TuningConfig
 from disttune.tuner.autotuner import AutoTuner
@@ -19,20 +20,21 @@ class CallSite:
 
     def __init__(self, op: str) -> None:
         self.op = op
-        self._hits = HitCache()
+        self._hits: HitCache = {}
 
     def find(self, signature: Hashable) -> Lookup | None:
         """What `keep` was given, as long as it holds. It isn't counted."""
-        return self._hits.find(signature, AutoTuner.get().state.table.generation)
+        return find_hit(self._hits, signature, AutoTuner.get().state.table.generation)
 
     def keep(self, signature: Hashable, lookup: Lookup | None, prepared: Any = None) -> None:
         """`prepared` is whatever the front needs to repeat the call. Without `lookup`, the front has chosen itself."""
         lookup = lookup or Lookup(AutoTuner.get().state.table.generation, ())
-        self._hits.keep(signature, dataclasses.replace(lookup, prepared=prepared))
+        keep_hit(self._hits, signature, dataclasses.replace(lookup, prepared=prepared))
 
     def choose(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
-        """As `choose_one`."""
-        return AutoTuner.get().chooser.choose(self.op, (runner,), config, inputs, kwargs)
+        """As `choose_one`, for arguments that the front has checked."""
+        arguments = self.op, (runner,), config, inputs, kwargs
+        return AutoTuner.get().chooser.choose(arguments, call_signature(*arguments))
 
     def look_up(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
         """As `choose`, but the front calls `count` later, and `capture` and `replay` don't see it."""

@@ -10,9 +10,9 @@ import torch
 from disttune.measure.check import ON_VARIANT
 from disttune.selection.tune_call import tune_call
 from disttune.serving.call import Call
-from disttune.serving.hit_cache import HitCache
+from disttune.serving.hit_cache import HitCache, find_hit, keep_hit
 from disttune.serving.lookup import CacheMissError, Lookup, Resolver
-from disttune.serving.memo import NO_SIGNATURE, call_signature, config_signature
+from disttune.serving.memo import NO_SIGNATURE, config_signature
 from disttune.session.scope import Scope
 from disttune.session.scope_stack import ScopeStack
 from disttune.session.state import TunerState
@@ -33,38 +33,20 @@ class Chooser:
         self.script: Capture | Replay | None = None
         self.tuning_lock = threading.RLock()
         self._waited_in_vain = False
-        self._for_any_config = HitCache()  # a config may be as new as the call, and have nothing remembered on it
+        self._for_any_config: HitCache = {}  # a config may be as new as the call, and have nothing remembered on it
 
-    def choose(
-        self,
-        op: str,
-        runners: Sequence[TunableRunner],
-        config: TuningConfig,
-        inputs: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Lookup:
-        """The call is counted, and `capture` and `replay` see it."""
-        if self.scopes.leader is not None:
-            self.scopes.innermost()  # outdates the hits if the process has entered or left autotune()
-        signature: Hashable
-        try:
-            signature = call_signature(op, runners, config, inputs, kwargs)
-            lookup: Lookup | None = config.hit_cache.get(signature)
-        except NO_SIGNATURE:
-            signature = lookup = None
-        # `HitCache.find` and `count` are written out, as two more calls would add a tenth to a hit.
+    def choose(self, arguments: _Arguments, signature: Hashable) -> Lookup:
+        """The call is counted, and `capture` and `replay` see it. `signature` is its `call_signature`, or None."""
+        op, _, config, _, _ = arguments
         state = self.state
-        if lookup is None or lookup.generation is not state.table.generation:
+        if signature is None or (lookup := find_hit(config.hit_cache, signature, state.table.generation)) is None:
             if self.script is not None and not state.ops_in_progress:
                 if isinstance(self.script, Replay):
                     runner, tactic = self.script.next_choice(op)
                     return Lookup(None, (), tactic=tactic, is_settled=False, replayed_runner=runner)
-                self.script.record(Call(op, runners, config, inputs, kwargs))
-            lookup = self.look_up((op, runners, config, inputs, kwargs), signature)
-        if lookup.miss is None:
-            state.stats.by_op[op].hits += 1
-        else:
-            self.count(op, lookup)
+                self.script.record(Call(*arguments))
+            lookup = self.look_up(arguments, signature)
+        self.count(op, lookup)
         return lookup
 
     def look_up(self, arguments: _Arguments, signature: Hashable = None) -> Lookup:
@@ -79,7 +61,7 @@ class Chooser:
             lookup = self._recall_or_resolve(arguments, signature, scope)
         if config.collective:
             lookup = self.state.agreed(arguments, lookup)
-        vars(config).setdefault("hit_cache", HitCache()).keep(signature, lookup)
+        keep_hit(config.hit_cache, signature, lookup)
         return lookup
 
     def tune(self, call: Call, scope: Scope) -> bool:
@@ -130,16 +112,17 @@ class Chooser:
 
     def _recall_or_resolve(self, arguments: _Arguments, signature: Hashable, scope: Scope | None) -> Lookup:
         _, runners, config, inputs, _ = arguments
-        wider: Hashable = None
-        with contextlib.suppress(*NO_SIGNATURE):
-            # A runner that knows its list may have namesakes with other lists.
-            if signature is not None and not traits_of(runners[0]).knows_its_list:
-                key = signature, config_signature(config, inputs)
-                if (known := self._for_any_config.find(key, self.state.table.generation)) is not None:
-                    return known
-                wider = key
+        if signature is None:
+            return self._resolve(Call(*arguments), scope, True)
+        try:
+            wider: Hashable = signature, config_signature(config, inputs)
+            if (known := find_hit(self._for_any_config, wider, self.state.table.generation)) is not None:
+                return known
+        except NO_SIGNATURE:
+            wider = None
         lookup = self._resolve(Call(*arguments), scope, True)
-        self._for_any_config.keep(wider, lookup)
+        if not traits_of(runners[0]).knows_its_list:  # or its namesakes may have other lists
+            keep_hit(self._for_any_config, wider, lookup)
         return lookup
 
     def _resolve(self, call: Call, scope: Scope | None, is_settled: bool) -> Lookup:

@@ -1,4 +1,4 @@
-"""The README and the guide, followed as a reader would."""
+"""The manual, followed as a reader would."""
 
 import re
 import shlex
@@ -42,6 +42,34 @@ def test_the_guide(tmp_path):
     shown = run_line("disttune show all.json", tmp_path)
     assert "disttune::linear" in shown
     assert "pinned" in shown
+    (tmp_path / "picks.py").write_text(scripts_in("cache-format.md")["picks.py"])
+    assert "model.norm" in run_line("python picks.py", tmp_path)
+
+
+def scripts_in(name):
+    """The blocks that are whole programs, which their first line names."""
+    text = (ROOT / "docs" / name).read_text()
+    return {script: body for body, script in re.findall(r"^```python\n(# (\w+\.py)\n.*?)^```", text, re.M | re.S)}
+
+
+# How each page says to start its programs, where that isn't with plain python.
+LAUNCHERS = {
+    "job.py": "mpirun -n 2 python",
+    "layer.py": "torchrun --nproc-per-node 2",
+    "double.py": "TRITON_INTERPRET=1 disttune tune -n 2",
+}
+SCRIPTS = {
+    script: body
+    for name in ("api.md", "distributed.md", "integrations.md", "ops.md", "writing-ops.md")
+    for script, body in scripts_in(name).items()
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_pages_program_runs(script, tmp_path):
+    (tmp_path / script).write_text(SCRIPTS[script])
+    output = run_line(f"{LAUNCHERS.get(script, 'python')} {script}", tmp_path)
+    assert "uses its fallback" not in output and "untuned, because" not in output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -31,7 +31,8 @@ def pick(monkeypatch, on_any_rows):
     def pick(tactic):
         lookups = []
 
-        def choose(self, op, runners, config, inputs, kwargs):
+        def choose(self, arguments, signature):
+            op, _, _, inputs, _ = arguments
             assert op == OP_NAME == "disttune::linear"
             lookups.append(inputs)
             return Lookup(None, (), tactic=tactic, is_settled=False)

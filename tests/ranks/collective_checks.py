@@ -31,8 +31,8 @@ _LAYERS = [(7, 9, torch.float32), (1, 1, torch.float16), (0, 3, torch.float32), 
 
 
 def forced(op, tactic):
-    def choose(self, name, *call):
-        return Lookup(None, (), tactic=tactic if name == op else -1, is_settled=False)
+    def choose(self, arguments, signature):
+        return Lookup(None, (), tactic=tactic if arguments[0] == op else -1, is_settled=False)
 
     return mock.patch.object(Chooser, "choose", choose)
 

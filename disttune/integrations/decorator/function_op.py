@@ -141,7 +141,7 @@ class FunctionOp(Op):
             value = values[index]
             if not isinstance(value, Tensor) or not -(ndim := value.ndim) <= dim < ndim:
                 absent += self._absent(index, dim, value)
-        scope = tuner.scopes.innermost()
+        scope = tuner.scopes.innermost() if tuner.scopes.entered else None
         if lists or absent or scope is not None:
             names_none = scope is not None and not (config.distributed_tuning_strategy or scope.settings.strategy)
             config = self._config_for(values, lists, absent, parallel=names_none)
