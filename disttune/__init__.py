@@ -73,8 +73,7 @@ __all__ = [
 _PACKAGES = ("search", "cache", "comm", "spec", "timing", "isolation", "tuner", "integrations.decorator", "ops.module")
 
 
-# A cache's Triton picks are served without a call of `install`, and replace those that Triton has made since now.
-importlib.import_module("disttune.integrations.triton.switch").stand_by()
+importlib.import_module("disttune.startup").stand_by()
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from disttune.cache import CacheError
 from disttune.cli.options import parse_run_options, parse_tune_options
 from disttune.cli.terminal import UsageError, refuse
-from disttune.collector import lasting_imports
 
 _USAGE = """usage: disttune COMMAND [options] ...
 
@@ -45,16 +44,14 @@ def _tune(arguments: list[str], prog: str) -> int:
         return run_local_ranks(options)
     # Until the ranks have met there is nothing to save, and Ctrl-C would only print a traceback for each.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with lasting_imports():
-        from disttune.cli.job.tune import tune
+    from disttune.cli.job.tune import tune
 
     return tune(options)
 
 
 def _run(arguments: list[str], prog: str) -> int:
     options = parse_run_options(arguments, prog)
-    with lasting_imports():
-        from disttune.cli.job.run import run
+    from disttune.cli.job.run import run
 
     return run(options)
 

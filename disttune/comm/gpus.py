@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 from disttune.comm.communicator import Communicator
 from disttune.comm.errors import DistributedError
 from disttune.comm.launcher import detect_launch
-from disttune.log import logger
+from disttune.log import describe_error, logger
 
 if TYPE_CHECKING:
     import torch
 
+NARROWED = "sees only its own GPU, as cuda:0. For a program that chooses GPUs itself, pass --gpus all"
 _SHARED = "%d ranks on %s have %d GPU%s between them, so they share, and take turns to time"
 _PILED = (
     "rank {rank} runs an op on {device}, which another rank of the job is using, although {host} has {gpus} GPUs for "
@@ -96,6 +97,12 @@ def driver_has_started() -> bool:
         if ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:  # fails before cuInit
             return True
     return torch.cuda.is_initialized()
+
+
+def advice_on(error: BaseException) -> str:
+    """A line to add, if the error comes of a GPU that was hidden from the program."""
+    is_narrowed = _local is not None and _local.hidden_gpus
+    return f"\nThis rank {NARROWED}" if is_narrowed and "device ordinal" in describe_error(error) else ""
 
 
 def own_gpu_name() -> str:

@@ -22,12 +22,14 @@ from disttune.isolation.errors import CannotIsolateError, LaunchTimeoutError, Wo
 from disttune.isolation.protocol import Phase, Says
 from disttune.isolation.transfer import Packed
 from disttune.log import Notices, describe_error
+from disttune.startup import JOB_VARIABLE
 
 SETUP_LIMIT_S = 600.0  # for start-up, and for a launch's time inside a compiler that is recognised
 FIRST_CALL_ALLOWANCE_S = 10.0  # on top of the timeout, for one that isn't
 
 # With these, importing mpi4py would make the worker join the job as a second copy of this rank.
-_LAUNCHER_VARIABLES = ("PMI", "OMPI_", "PRTE_", "HYDRA", "MPI_LOCAL")
+# With the last, it would tune for the command as if the program had started it.
+_LAUNCHER_VARIABLES = ("PMI", "OMPI_", "PRTE_", "HYDRA", "MPI_LOCAL", JOB_VARIABLE)
 _POLL_S = 0.02
 _SCAN_EVERY_S = 0.1  # of silence, so that short launches are timed undisturbed
 _EXIT_WAIT_S = 30.0  # the driver has to tear down a kernel that is still spinning

@@ -1,5 +1,7 @@
 """The misses of a run, counted by bucket and cause, in bounded memory."""
 
+from collections.abc import Callable
+
 from disttune.serving.call import LookupKey
 from disttune.serving.lookup import Lookup
 from disttune.serving.stats import MissCount
@@ -13,11 +15,14 @@ class MissLog:
         self.warns = warns  # whether an op's first miss is also said at once
         self._counts: dict[str, dict[tuple[tuple[LookupKey, ...], str], MissCount]] = {}
         self._size = 0
+        self.on_count: Callable[[MissCount], None] | None = None
 
     def count(self, op: str, lookup: Lookup) -> None:
         if lookup.miss_count is None:  # a repeated call has the same lookup, and skips this
             lookup.miss_count = self._count_for(op, lookup)
         lookup.miss_count.count += 1
+        if self.on_count is not None:
+            self.on_count(lookup.miss_count)
 
     def counts(self) -> list[MissCount]:
         return [count for of_op in list(self._counts.values()) for count in list(of_op.values())]

@@ -17,11 +17,14 @@ class ScopeStack:
     def __init__(self, state: TunerState, leader: Callable[[], Scope | None] | None) -> None:
         self.entered: list[Scope] = []  # outermost first
         self.leader = leader
+        self.opener: Callable[[], None] | None = None  # enters an outermost block when one is first needed
         self._state = state
         self._following: tuple[Scope, Scope] | None = None
         self._joining = threading.Lock()
 
     def innermost(self) -> Scope | None:
+        if (opener := self.opener) is not None:
+            opener()
         if self.entered:
             return next(reversed(self.entered), None)  # another thread may be leaving it
         if self.leader is None or (leading := self.leader()) is None:
@@ -30,8 +33,15 @@ class ScopeStack:
 
     @contextlib.contextmanager
     def open(
-        self, settings: Settings, path: str | os.PathLike[str] | None, *, must_be_sound: bool = False
+        self,
+        settings: Settings,
+        path: str | os.PathLike[str] | None,
+        *,
+        must_be_sound: bool = False,
+        alone: bool = False,
     ) -> Iterator[Scope]:
+        if (opener := self.opener) is not None:
+            opener()
         outer = self.entered[-1] if self.entered else None
         tuning = next((scope.session for scope in reversed(self.entered) if scope.session.tunes), None)
         with contextlib.ExitStack() as exits:
@@ -39,7 +49,7 @@ class ScopeStack:
                 # Not collective, so that a library may open a block on some ranks of a job that is already tuning.
                 session = tuning
             else:
-                session = Session(self._state, settings.tune, path, tuning, must_be_sound=must_be_sound)
+                session = Session(self._state, settings.tune, path, tuning, must_be_sound=must_be_sound, alone=alone)
                 settings = exits.enter_context(session.opened(settings))
             scope = Scope(self._state, session, settings, outer)
             exits.enter_context(scope.cleanups)

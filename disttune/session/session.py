@@ -3,7 +3,7 @@
 import contextlib
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,8 @@ from disttune.session.state import TunerState
 from disttune.session.summary import RunSummary
 from disttune.spec import FALLBACK, TuningConfig
 
+_NOT_SAVED = "%s; the finished entries stay in the journal beside it"
+
 
 class _Offer(NamedTuple):
     """What a rank brings when it enters."""
@@ -53,10 +55,11 @@ class Session:
         outer: "Session | None",
         *,
         must_be_sound: bool = False,
+        alone: bool = False,
     ) -> None:
-        """With `must_be_sound`, a missing, empty or damaged file is an error."""
+        """With `must_be_sound`, a missing, empty or damaged file is an error. `alone` leaves the other ranks out."""
         self.tunes = tunes
-        self.comm: Communicator = state.comm if tunes or path is not None else Communicator()
+        self.comm: Communicator = state.comm if (tunes or path is not None) and not alone else Communicator()
         if outer is not None and outer.comm.world_size > 1:
             self.comm = outer.comm
         self.summary: RunSummary = outer.summary if outer else RunSummary()
@@ -73,6 +76,8 @@ class Session:
         self._guests: dict[Communicator, Address] = {}
         self._exits = contextlib.ExitStack()
         self._inner_sessions = 0
+        self._adopted: list[Entry] = []
+        self._is_abandoned = False
         if self._outer is None:
             self.comm.scopes_opened += 1
             self._scope: Address = ("autotune", self.comm.scopes_opened)
@@ -94,7 +99,7 @@ class Session:
                 if not self.tunes:
                     self.close()  # serving is inert
                 yield settings
-                if self.tunes and os.getpid() == process:
+                if self.tunes and os.getpid() == process and not self._is_abandoned:
                     self._leave()
             except BaseException as error:
                 if self.tunes and os.getpid() == process:
@@ -142,6 +147,23 @@ class Session:
             with contextlib.closing(writer):
                 if writer.owns_file:
                     writer.save(())
+
+    def abandon(self) -> None:
+        """Makes leaving wait for no rank. The entries are in the journals."""
+        self._is_abandoned = True
+        for rendezvous in self._rendezvous_of.values():
+            with contextlib.suppress(DistributedError):
+                rendezvous.leave()
+        try:
+            self.stop_saving()
+        except CacheError as problem:
+            logger.warning(_NOT_SAVED, problem)
+
+    def adopt(self, summaries: Iterable[RunSummary]) -> None:
+        """What other processes have settled is shown and saved with this rank's own."""
+        for summary in summaries:
+            self.summary.include(summary)
+            self._adopted += summary.entries.values()
 
     def close(self) -> None:
         self._exits.close()
@@ -261,7 +283,7 @@ class Session:
         if lone := self._channel.exchange(step, self.lone.tuned, lambda own: list(set().union(*own)), patient=True):
             self.lone.unify(self._channel, lone)
         news = [entry for entry in self._state.table.all() if self._synced.get(entry.storage_key) is not entry]
-        saved, cleared = self._channel.exchange("saving the cache", (news, self.summary), self._save)
+        saved, cleared = self._channel.exchange("saving the cache", (news + self._adopted, self.summary), self._save)
         self.crashes.forget(cleared)
         if saved:
             if self._writer is not None:
@@ -291,4 +313,4 @@ class Session:
                 table = self._state.table
                 self._writer.save([*self._synced.values(), *table.all()], self.summary.unwanted(), table.pins.own)
             except CacheError as problem:
-                logger.warning("%s; the finished entries stay in the journal beside it", problem)
+                logger.warning(_NOT_SAVED, problem)

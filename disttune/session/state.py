@@ -32,6 +32,7 @@ class TunerState:
         self.agreement = Agreement(self.notices)
         self.misses: MissLog | None = None  # kept only where a command will list them
         self.progress: Progress = no_progress
+        self.on_tuned: Callable[[], None] = lambda: None  # after a call's tuning
         self.isolate_s: float | None = None  # for ops whose config has no timeout_s
         self.crashes: set[Note] = set()  # what earlier runs were launching when they died
         self.ops_in_progress: list[str] = []  # those being tuned, outermost first

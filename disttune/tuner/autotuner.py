@@ -6,6 +6,7 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from disttune import startup
 from disttune.cache import CacheError, describe_tactic
 from disttune.comm import Communicator, DistributedError, Mapping
 from disttune.comm.launcher import detect_launch
@@ -211,13 +212,16 @@ def _scope_of_process() -> Scope | None:
 
 
 def _leave_job_in_child() -> None:
-    """A forked process keeps the picks, but isn't a rank and doesn't tune."""
+    """A forked process keeps the picks, but isn't a rank, and tunes only as a worker of a command."""
     AutoTuner._instance_lock = threading.Lock()
     if (tuner := AutoTuner._instance) is not None:
         tuner.scopes.entered.clear()
         tuner.state.misses = None
         tuner.chooser.tuning_lock = threading.RLock()
+        tuner.state.ops_in_progress = []
         tuner.state.attach(Mapping(), Communicator())
+        if startup.job is not None:  # not yet, since most children never call an op
+            tuner.scopes.opener = lambda: startup.enlist(tuner)
 
 
 os.register_at_fork(after_in_child=_leave_job_in_child)
@@ -226,9 +230,12 @@ os.register_at_fork(after_in_child=_leave_job_in_child)
 def _tuner_from_environment() -> AutoTuner:
     tuner = AutoTuner()
     tuner.scopes.leader = None
-    if path := os.environ.get(CACHE_VARIABLE):
+    # Under `run`, what the variable names would hide the misses of the command's file.
+    if (path := os.environ.get(CACHE_VARIABLE)) and (startup.job is None or startup.job.tunes):
         try:
             tuner.profiling_cache.load_cache(path, detect_launch().rank)
         except (CacheError, DistributedError) as error:
             logger.warning("%s is ignored: %s", CACHE_VARIABLE, error)
+    if startup.job is not None:
+        startup.enlist(tuner)
     return tuner

@@ -69,7 +69,9 @@ class Chooser:
         if ON_VARIANT.get() or not _can_launch(call) or not self._take_turn(call.op):
             return False
         try:
-            return tune_call(call, scope)
+            is_settled = tune_call(call, scope)
+            self.state.on_tuned()
+            return is_settled
         finally:
             self._waited_in_vain &= bool(self.state.ops_in_progress)
             self.tuning_lock.release()

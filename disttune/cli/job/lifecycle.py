@@ -1,39 +1,81 @@
-"""What the commands that run a script share: joining the job, and naming why the script ended."""
+"""What the commands that run a script share: joining the job, covering its workers, and naming why the script ended."""
 
+import contextlib
+import json
 import os
+import shutil
 import signal
+import sys
+import tempfile
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
+from disttune import startup
 from disttune.cache import CacheError
+from disttune.cli.job import child_site
 from disttune.cli.job.script import script_traceback, source_of
 from disttune.cli.job.shutdown import Cause, interruption
 from disttune.cli.job.signals import Interrupted
-from disttune.cli.job.visibility import advice_on, give_gpu
+from disttune.cli.job.worker import Worker
 from disttune.cli.options import ScriptOptions
+from disttune.collector import lasting_imports
 from disttune.comm import Communicator, DistributedError
 from disttune.comm.bootstrap import torchrun_variables
+from disttune.comm.gpus import advice_on
 from disttune.comm.launcher import detect_launch
 from disttune.comm.mpi import keep_mpi_running
-from disttune.integrations.triton import install, uninstall
-from disttune.tuner.fronts import join_ranks
 
 
 def join_job(options: ScriptOptions, **arguments: Any) -> Communicator:
-    """`arguments` are those of `init`."""
+    """`arguments` are those of `init`. A lone process leaves torch to the script, which may set its variables first."""
+    startup.job = None  # that of a command which has started this one
+    launch = detect_launch()
+    if launch.world_size == 1 and not launch.is_mpi and arguments.get("backend") != "mpi":
+        return Communicator()
+    with lasting_imports():
+        from disttune.cli.job.visibility import give_gpu
+        from disttune.tuner.fronts import join_ranks
+
     comm = join_ranks(**arguments)
-    if comm.world_size > 1 or detect_launch().is_mpi:
-        _export_torchrun_variables(comm)
+    _export_torchrun_variables(comm)
     if comm.world_size > 1:
         give_gpu(comm, source_of(options), options.gpus)
     keep_mpi_running()
-    if options.triton:
-        install()
-    else:
-        uninstall()  # or a cache with Triton picks would turn the takeover on
     return comm
+
+
+@contextlib.contextmanager
+def covering(options: ScriptOptions, comm: Communicator, **settings: Any) -> Iterator[Worker]:
+    """This process, and every Python process that it starts, works for the command."""
+    folder, cache = tempfile.mkdtemp(prefix="disttune-"), os.path.abspath(os.path.expanduser(options.cache))
+    job = startup.Job(folder, sys.prefix, cache, options.triton, **settings)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*child_site.__path__, os.environ.get("PYTHONPATH")]))
+    hand_down(job)
+    try:
+        yield Worker(job, comm)
+    finally:
+        remove_folder(job)
+
+
+def hand_down(job: startup.Job) -> None:
+    os.environ[startup.JOB_VARIABLE] = json.dumps(job._asdict())
+    startup.take_part(job)
+
+
+def remove_folder(job: startup.Job) -> None:
+    shutil.rmtree(job.folder, ignore_errors=True)
+
+
+def has_tuner() -> bool:
+    """Whether it is too late to wait for the script to ask for it."""
+    return "disttune.tuner" in sys.modules
+
+
+def open_now(worker: Worker) -> None:
+    from disttune.tuner import AutoTuner
+
+    worker.open(AutoTuner.get())
 
 
 def cause_of(error: BaseException, comm: Communicator, script: str) -> Cause:
@@ -53,7 +95,7 @@ def cause_of(error: BaseException, comm: Communicator, script: str) -> Cause:
 def _broke_a_collective(error: BaseException) -> bool:
     """As it does when another rank destroys its process group on the way out. Gloo has no error class of its own."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return isinstance(error, RuntimeError) and files[-1].startswith(os.path.dirname(torch.distributed.__file__))
+    return isinstance(error, RuntimeError) and os.path.join(os.sep, "torch", "distributed", "") in files[-1]
 
 
 def _export_torchrun_variables(comm: Communicator) -> None:

@@ -3,15 +3,18 @@
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from disttune.cache import Shapes
 from disttune.cache.text import bucket_name, counted, one_line, shapes_text
 from disttune.cli.terminal import say
 from disttune.comm import DistributedError, Mailbox, name_ranks
-from disttune.serving.miss_log import MissLog
-from disttune.serving.miss_reasons import MissExplainer
+
+if TYPE_CHECKING:
+    from disttune.serving.miss_reasons import MissExplainer
+    from disttune.serving.stats import MissCount
 
 WAIT_S = 10.0  # for which rank 0 waits for ranks that are still running, or gone
 WAIT_AFTER_FAILURE_S = 1.5  # the same, once a rank has failed: the others may be waiting for it in a collective
@@ -44,20 +47,30 @@ class RankMisses(NamedTuple):
         return bool(self.misses) or self.has_failed
 
 
-def account_of(log: MissLog, reasons: MissExplainer, *, has_failed: bool) -> RankMisses:
-    counts = log.counts()
+def miss_of(count: "MissCount", reasons: "MissExplainer") -> Miss:
+    key, reason = count.lookup_keys[0][0], reasons.explain(count.miss, count.lookup_keys)
+    terms = bucket_name((), key.inputs, key.options)
+    return Miss(count.op, key.shapes, terms, reason, count.smallest, count.largest, count.count)
+
+
+def account_of(counted_misses: Iterable[tuple[Miss | None, int]], *, has_failed: bool) -> RankMisses:
+    """From misses and their calls, of the rank and its workers. None is a miss that is only counted."""
+    alike: dict[tuple[str, Shapes, str, str], Miss] = {}
+    total = 0
+    for miss, calls in counted_misses:
+        total += calls
+        if miss is not None:
+            known = alike.get(miss[:4]) or miss._replace(calls=0)
+            ends = min(known.smallest, miss.smallest), max(known.largest, miss.largest)
+            alike[miss[:4]] = Miss(*miss[:4], *ends, known.calls + calls)
     # Each op's commonest miss comes before any op's second.
-    lookup_keys: dict[str, int] = {}
+    places: Counter[str] = Counter()
     ranked = []
-    for found in sorted((found for found in counts if found.lookup_keys), key=lambda found: -found.count):
-        lookup_keys[found.op] = lookup_keys.get(found.op, 0) + 1
-        ranked.append((lookup_keys[found.op], found))
-    misses = []
-    for _, found in sorted(ranked, key=lambda item: item[0])[:_MAX_LINES]:
-        key, reason = found.lookup_keys[0][0], reasons.explain(found.miss, found.lookup_keys)
-        terms = bucket_name((), key.inputs, key.options)
-        misses.append(Miss(found.op, key.shapes, terms, reason, found.smallest, found.largest, found.count))
-    return RankMisses(misses, sum(found.count for found in counts) - sum(miss.calls for miss in misses), has_failed)
+    for miss in sorted(alike.values(), key=lambda miss: -miss.calls):
+        places[miss.op] += 1
+        ranked.append((places[miss.op], miss))
+    misses = [miss for _, miss in sorted(ranked, key=lambda item: item[0])[:_MAX_LINES]]
+    return RankMisses(misses, total - sum(miss.calls for miss in misses), has_failed)
 
 
 def list_misses(mailbox: Mailbox, account: RankMisses, script: str) -> None:

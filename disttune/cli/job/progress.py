@@ -19,7 +19,8 @@ _LINE_EVERY_S = 2.0
 class ProgressBar:
     """Redrawn only between buckets, so that no thread disturbs the timing. Through a pipe, it is a line at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_redraw: bool = True) -> None:
+        self._may_redraw = may_redraw  # several workers would draw over each other
         self._console = Console(file=sys.stderr)
         self._live: Live | None = None
         self._started_at = self._shown_at = -math.inf
@@ -33,7 +34,7 @@ class ProgressBar:
         line = f"{op} {full * filled}{empty * (_WIDTH - filled)} {done}/{total} buckets, {now - self._started_at:.1f} s"
         if done == total:
             self.close()
-        elif self._console.is_terminal:
+        elif self._may_redraw and self._console.is_terminal:
             with contextlib.suppress(OSError, ValueError):  # the terminal has gone, or the script has closed it
                 if self._live is None:
                     self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)

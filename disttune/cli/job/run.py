@@ -3,18 +3,18 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
-from disttune.cache import CacheError
+from disttune.cache import CacheError, read_stored
 from disttune.cache.text import one_line
-from disttune.cli.job.lifecycle import cause_of, join_job
-from disttune.cli.job.misses import account_of, list_misses
-from disttune.cli.job.script import await_threads, flush_streams, run_script
+from disttune.cli.job.lifecycle import cause_of, covering, hand_down, has_tuner, join_job, open_now, remove_folder
+from disttune.cli.job.misses import Miss, account_of, list_misses, miss_of
+from disttune.cli.job.reports import read_misses
+from disttune.cli.job.script import await_threads, await_workers, flush_streams, run_script
+from disttune.cli.job.worker import Worker
 from disttune.cli.options import RunOptions
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
-from disttune.serving.miss_log import MissLog
-from disttune.session.settings import Settings
-from disttune.tuner import AutoTuner
 
 
 def run(options: RunOptions) -> int:
@@ -24,33 +24,59 @@ def run(options: RunOptions) -> int:
         return refuse(str(error))
     if not comm.broadcast(_exists(options.cache)):  # only rank 0's host needs it
         return _refuse_together(comm, f"{options.cache}: no such cache file. Make one with disttune tune")
-    tuner, cause = AutoTuner.get(), None
-    tuner.clear_cache()  # what DISTTUNE_CACHE has loaded would hide this file's misses
-    # A server may never reach the list, so rank 0 also says each op's first miss at once.
-    tuner.state.misses = log = MissLog(warns=comm.rank == 0)
+    if has_tuner():
+        from disttune.tuner import AutoTuner
+
+        AutoTuner.get().clear_cache()  # what DISTTUNE_CACHE has loaded would hide this file's misses
+    with covering(options, comm, tunes=False, strict=options.strict) as worker:
+        try:
+            _load(worker)
+        except CacheError as error:  # on every rank
+            return _refuse_together(comm, str(error))
+        except DistributedError as error:
+            return refuse(str(error))
+        return _serve(options, comm, worker)
+
+
+def _load(worker: Worker) -> None:
+    if not has_tuner():
+        read_stored(worker.job.cache, strict=True)
+        return
+    open_now(worker)
+    if worker.tuner is not None and not _exists(worker.job.cache):  # this host's workers need the picks too
+        worker.tuner.profiling_cache.save_cache(copy := os.path.join(worker.job.folder, "cache.json"))
+        hand_down(worker.job._replace(cache=copy))
+
+
+def _serve(options: RunOptions, comm: Communicator, worker: Worker) -> int:
+    cause = None
     try:
-        with contextlib.ExitStack() as serving:
-            try:
-                settings = Settings(tune=False, strict=options.strict)
-                serving.enter_context(tuner.scopes.open(settings, options.cache, must_be_sound=True))
-            except CacheError as error:  # on every rank
-                return _refuse_together(comm, str(error))
-            run_script(options)
-            await_threads()
+        run_script(options)
+        await_threads()
+        if comm.world_size == 1:
+            await_workers()
     except BaseException as error:
         cause = cause_of(error, comm, options.script)
         say(cause.text)
-    tuner.state.misses = None
-    account = account_of(log, tuner.state.explainer, has_failed=cause is not None)
+    worker.close([])
+    account = account_of([*_own_misses(worker), *read_misses(worker.job.folder)], has_failed=cause is not None)
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks
         list_misses(comm.mailbox, account, options.script)
     if cause is None:
         return int(options.strict and bool(account.misses))  # the script has caught the error
     if comm.world_size > 1 and comm.mailbox.transport.can_abort_job:  # MPI would leave the others waiting
+        remove_folder(worker.job)
         flush_streams()
         time.sleep(0.1)  # the launcher drops output that it hasn't forwarded
         comm.mailbox.transport.abort_job(cause.status)
     return cause.status
+
+
+def _own_misses(worker: Worker) -> Iterator[tuple[Miss | None, int]]:
+    if worker.tuner is not None and worker.misses is not None:
+        worker.tuner.state.misses = None
+        for count in worker.misses.counts():
+            yield miss_of(count, worker.tuner.state.explainer) if count.lookup_keys else None, count.count
 
 
 def _exists(path: str) -> bool:

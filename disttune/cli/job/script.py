@@ -1,6 +1,8 @@
 """Running a user's script as `python script.py` or `python -m module` would."""
 
+import atexit
 import contextlib
+import multiprocessing
 import os
 import runpy
 import sys
@@ -54,6 +56,13 @@ def source_of(options: ScriptOptions) -> str:
 def await_threads() -> None:
     """As Python does when a script ends. Joining them wouldn't do: a thread pool's wait for this call to stop them."""
     threading._shutdown()  # type: ignore[attr-defined]
+
+
+def await_workers() -> None:
+    """As Python does when a script ends. The exit hooks come too, since they are how an engine stops its workers."""
+    if multiprocessing.active_children():
+        await_threads()
+        atexit._run_exitfuncs()
 
 
 def script_traceback(error: BaseException) -> str:

@@ -1,26 +1,25 @@
 """`tune`: one rank's run of the command."""
 
-import contextlib
 import logging
 import os
+from pathlib import Path
 
-import torch
-
-from disttune.cache import CacheError
-from disttune.cli.job.lifecycle import cause_of, join_job
-from disttune.cli.job.progress import ProgressBar
+from disttune.cache import CacheError, check_writable, launch_notes, save_entries
+from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, open_now, remove_folder
 from disttune.cli.job.relay import WarningRelay
-from disttune.cli.job.script import run_script
+from disttune.cli.job.reports import read_summaries
+from disttune.cli.job.script import await_workers, run_script
 from disttune.cli.job.shutdown import Shutdown
 from disttune.cli.job.signals import SignalWatch
 from disttune.cli.job.summary import print_summary
+from disttune.cli.job.worker import Worker
 from disttune.cli.options import TuneOptions
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
 from disttune.log import logger
-from disttune.session.settings import checked_settings
 from disttune.session.summary import RunSummary
-from disttune.tuner import AutoTuner
+
+_FOR_WORKERS = ("strategy", "budget", "skip", "retune", "isolate", "quiet", "timeout")
 
 
 def tune(options: TuneOptions) -> int:
@@ -34,21 +33,26 @@ def tune(options: TuneOptions) -> int:
         )
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
-    _share_cores()
-    tuner, bar = AutoTuner.get(), ProgressBar()
-    tuner.state.isolate_s = options.isolate
-    if comm.rank == 0 and not options.quiet:
-        tuner.state.progress = bar
+    _share_cores(comm)
     if not options.quiet:
         logger.setLevel(logging.INFO)
-    shutdown = Shutdown(comm.mailbox, lambda: _finalize(tuner, bar, options.cache))
-    settings = checked_settings(True, options.strategy, options.budget, options.skip, options.retune, None, False)
+    # The groups are those of the command's ranks, if it has several.
+    names = (*_FOR_WORKERS, "tp", "pp") if comm.world_size == 1 else _FOR_WORKERS
+    with covering(options, comm, tunes=True, **{name: getattr(options, name) for name in names}) as worker:
+        return _tune(options, comm, worker)
+
+
+def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
+    shutdown = Shutdown(comm.mailbox, lambda: _finalize(worker, options.cache))
     signals = SignalWatch(shutdown.interrupt)
     signals.start()
-    with WarningRelay(comm.mailbox), contextlib.ExitStack() as tuning:
+    with WarningRelay(comm.mailbox):
         try:
             try:
-                context = tuning.enter_context(tuner.scopes.open(settings, options.cache))
+                if has_tuner():
+                    open_now(worker)
+                else:
+                    check_writable(worker.job.cache)
             except CacheError as error:  # on every rank, so they can end in the ordinary way
                 if comm.rank == 0:
                     say(str(error))
@@ -56,38 +60,52 @@ def tune(options: TuneOptions) -> int:
                 return 1
             with signals.raising():
                 run_script(options)
-            tuning.close()
+                open_now(worker)  # to save what the workers have tuned
+                if comm.world_size == 1:
+                    await_workers()
+            assert worker.scope is not None
+            summary, theirs = worker.scope.session.summary, read_summaries(worker.job.folder)
+            processes = sum(bool(each.tuned) for each in (summary, *theirs))
+            worker.close(theirs)
+            launch_notes.left_behind(Path(worker.job.cache).resolve())  # removes the empty ones of killed workers
         except BaseException as error:
             shutdown.fail(cause_of(error, comm, options.script))
     if comm.rank == 0:
-        _conclude(context.session.summary, options, comm)
+        _conclude(summary, options, max(comm.world_size, processes))
     return 0
 
 
-def _share_cores() -> None:
+def _share_cores(comm: Communicator) -> None:
     """As torchrun does: otherwise each rank's thread pool takes every core, and times the others' spinning."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    neighbours = int(os.environ["LOCAL_WORLD_SIZE"]) if comm.world_size > 1 else 1
     if neighbours > 1 and "OMP_NUM_THREADS" not in os.environ:
+        import torch
+
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
 
 
-def _finalize(tuner: AutoTuner, bar: ProgressBar, cache: str) -> str:
-    bar.close()
-    contexts = list(tuner.scopes.entered)
+def _finalize(worker: Worker, cache: str) -> str:
+    worker.bar.close()
+    scopes = list(worker.tuner.scopes.entered) if worker.tuner else []
+    summaries = read_summaries(worker.job.folder)
+    remove_folder(worker.job)
     try:
-        for context in reversed(contexts):
-            context.session.stop_saving()
+        for scope in reversed(scopes):
+            scope.session.stop_saving()
+        if summaries and not scopes:
+            save_entries(worker.job.cache, ())
     except CacheError as error:
         return f"{error}; the finished entries stay in the journal beside it"
-    return f"the finished entries are saved in {cache}" if contexts and contexts[0].session.summary.tuned else ""
+    summaries += [scope.session.summary for scope in scopes[:1]]
+    return f"the finished entries are saved in {cache}" if any(summary.tuned for summary in summaries) else ""
 
 
-def _conclude(summary: RunSummary, options: TuneOptions, comm: Communicator) -> None:
+def _conclude(summary: RunSummary, options: TuneOptions, processes: int) -> None:
     if not summary.entries and not summary.untuned and not summary.pinned:
         but = " other than those skipped" if options.skip else ""
         say(f"nothing to tune: {options.script} called no tunable op{but}")
     elif not options.quiet:
-        print_summary(summary, options.cache, comm.world_size)
+        print_summary(summary, options.cache, processes)
         ranks, cores = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.cpu_count() or 1
         if ranks > cores and any(
             summary.entries[storage_key].environment.device.startswith("cpu") for storage_key in summary.tuned

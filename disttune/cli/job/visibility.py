@@ -12,13 +12,11 @@ from typing import Any
 import torch
 
 from disttune.comm import Communicator, DistributedError
-from disttune.comm.gpus import LocalRank, driver_has_started, select_gpu, watch_gpus
-from disttune.log import describe_error
+from disttune.comm.gpus import NARROWED, LocalRank, driver_has_started, select_gpu, watch_gpus
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # A script's imports may start CUDA long before it gets to its choice.
 _CHOOSES = re.compile(r"local_?rank|localid|init_process_group|set_device\w*\((?!0\))", re.IGNORECASE)
-_ADVICE = "sees only its own GPU, as cuda:0. For a program that chooses GPUs itself, pass --gpus all"
 
 
 def give_gpu(comm: Communicator, source: str, wish: str | None) -> None:
@@ -33,11 +31,6 @@ def give_gpu(comm: Communicator, source: str, wish: str | None) -> None:
     if is_shared and (wish == "own" or (wish is None and not _CHOOSES.search(source))):
         # A script that looks whether the variable is set must not find our value.
         view.narrow(at_once=wish == "own" or _VISIBLE in os.environ or _VISIBLE not in source)
-
-
-def advice_on(error: BaseException) -> str:
-    is_narrowed = isinstance(os.environ, _Environ)
-    return f"\nThis rank {_ADVICE}" if is_narrowed and "device ordinal" in describe_error(error) else ""
 
 
 class _View:
@@ -89,7 +82,7 @@ class _View:
                 self._widen()
             if index and self._local.hidden_gpus and os.getpid() == self._process:
                 if self._gives_way and index != self._own:
-                    raise DistributedError(f"rank {self._local.rank} can't choose GPU {index} any more: it {_ADVICE}")
+                    raise DistributedError(f"rank {self._local.rank} can't choose GPU {index} any more: it {NARROWED}")
                 device = 0
             return set_device(device)
 

@@ -1,11 +1,9 @@
 """Turning the takeover on and off, whether or not Triton has been imported yet."""
 
-import importlib.abc
-import importlib.machinery
-import sys
+import importlib
 from types import ModuleType
-from typing import Any
 
+from disttune.imports import ImportWatch
 from disttune.triton_internals.autotuner import MODULE as _AUTOTUNER
 from disttune.triton_internals.autotuner import Method, Patch
 
@@ -40,21 +38,15 @@ def uninstall() -> None:
     """
     global is_on
     is_on = False
-    if _WATCH in sys.meta_path:
-        sys.meta_path.remove(_WATCH)
+    _WATCH.stop()
     for patch in _patches.values():
         patch.undo()
 
 
 def stand_by() -> None:
     """Get in front of Triton's tuner, which goes on as before unless a cache with Triton picks is loaded."""
-    if is_on is False:
-        return
-    if _AUTOTUNER in sys.modules:
-        _patch(sys.modules[_AUTOTUNER])
-    elif _WATCH not in sys.meta_path:
-        # Triton reads its environment variables on import, and a script may be about to set them.
-        sys.meta_path.insert(0, _WATCH)
+    if is_on is not False:
+        _WATCH.start()
 
 
 def _patch(autotuner: ModuleType) -> None:
@@ -66,25 +58,4 @@ def _load_takeover() -> Method:
     return importlib.import_module("disttune.integrations.triton.takeover").run
 
 
-class _ImportWatch(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name != _AUTOTUNER:
-            return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _ThenPatch(spec.loader)
-        return spec
-
-
-class _ThenPatch(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader) -> None:
-        self._loader = loader
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _patch(module)
-
-
-_WATCH = _ImportWatch()
+_WATCH = ImportWatch(_AUTOTUNER, _patch)

@@ -29,6 +29,6 @@ def _outcome(arguments, variables):
 
 
 if __name__ == "__main__":
-    for name in ("run", "tune"):
-        importlib.import_module(f"disttune.cli.job.{name}")
+    for name in ("cli.job.run", "cli.job.tune", "tuner"):
+        importlib.import_module(f"disttune.{name}")
     print(json.dumps([_outcome(*command) for command in json.loads(sys.argv[1])]))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.cli.files.caches import saved, timed
 from tests.cli.job.commands import CACHE, command, saved_ops, take_reports, write_script
 from tests.launch.jobs import TIMEOUT_S, environment, run
 
@@ -38,6 +39,16 @@ def test_a_lone_command_on_path_gets_no_variables_of_a_rank(tmp_path):
     (report,) = take_reports(tmp_path)
     assert report["argv"] == [str(script), "serve"] and saved_ops(tmp_path / CACHE) == ["op"]
     assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"} & set(report["names"])
+
+
+def test_a_lone_script_is_the_first_to_import_torch_and_a_bad_cache_still_stops_it(tmp_path):
+    (tmp_path / "job.py").write_text("import sys\nprint('@', 'torch' in sys.modules)")
+    for verb in ("tune", "run"):
+        job = [sys.executable, "-m", "disttune", verb]
+        (tmp_path / "bad.json").write_text('{"kind": "disttune-cache", "format_version": 99, "entries": []}')
+        assert "@" not in run([*job, "--cache", "bad.json", "job.py"], tmp_path, status=1)
+        saved(tmp_path / CACHE, timed())
+        assert "@ False" in run([*job, "job.py"], tmp_path)
 
 
 @pytest.mark.parametrize("how", ["no reader", "closed by the shell", "closed by the script"])

@@ -102,12 +102,11 @@ def test_a_script_with_its_own_groups_contexts_and_processes(tmp_path, launcher,
     stale = {"RANK": 0, "WORLD_SIZE": 1} if launcher == "mpirun" else {}
     output = run(command(launcher, write_script(tmp_path, SELF_SUFFICIENT), *ARGUMENTS), tmp_path, **stale)
     expected = {"argv": ["job.py", *ARGUMENTS], "sizes": [ranks] * 3, "picks": ["fast"] * 4}
-    expected |= {"forked": ["fast", -1], "spawned": "fast", "pid": None}
+    expected |= {"forked": ["fast", "fast"], "spawned": "fast", "pid": None}
     assert [report | {"pid": None} for report in take_reports(tmp_path)] == [expected] * ranks
-    assert saved_ops(tmp_path / CACHE) == ["elsewhere", "inner", "outer", "own file"]
+    assert saved_ops(tmp_path / CACHE) == ["elsewhere", "inner", "only in a child", "outer", "own file"]
     assert "own file" in saved_ops(tmp_path / "own.json")
-    assert output.count("Tuned 4 buckets") == 1
-    assert [line.partition(" uses its fallback")[0] for line in messages(output)] == ["'only in a child'"] * ranks
+    assert output.count("Tuned 5 buckets") == 1 and not messages(output)
     assert sorted(path.name for path in tmp_path.iterdir()) == [CACHE, "job.py", "own.json"]
 
 

@@ -82,6 +82,14 @@ def test_a_script_is_tuned_by_two_ranks_and_an_edit_retunes_only_the_edited_kern
     assert only[:2] == [6, [64, 64]] and "Tuned 1 bucket on 1 rank" in output and "reused 1" in output
 
 
+def test_a_child_that_never_imports_disttune_is_tuned_and_served(tmp_path):
+    (tmp_path / "child.py").write_text(SCRIPT)
+    parent = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], check=True)"
+    output, (tuned,) = disttune(tmp_path, "tune", script=parent)
+    assert tuned[:2] == [4, [64, 64]] and "Tuned 2 buckets" in output
+    assert disttune(tmp_path, "run", "--strict", script=parent)[1] == [[4, [64, 64], [64], 1]]
+
+
 def test_no_triton_leaves_the_kernels_alone(tmp_path):
     output, reports = disttune(tmp_path, "tune", "--no-triton")
     assert "nothing to tune" in output and reports == [[4, [16, 16], [16], 1]]

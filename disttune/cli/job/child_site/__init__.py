@@ -1,0 +1,1 @@
+"""The commands put this folder first on `PYTHONPATH`, so that every Python child runs its `sitecustomize`."""

@@ -1,0 +1,94 @@
+"""How a process under `disttune tune` or `run` learns of it. Unrelated children run this too, so it imports little."""
+
+import functools
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from disttune.imports import ImportWatch
+
+JOB_VARIABLE = "DISTTUNE_JOB"
+
+
+class Job(NamedTuple):
+    """What the command hands down to the processes that its program starts."""
+
+    folder: str  # for their reports and messages. The command removes it when it ends
+    prefix: str  # of the command's Python
+    cache: str
+    triton: bool
+    tunes: bool
+    strict: bool = False
+    strategy: str | None = None
+    budget: float | None = None
+    skip: Sequence[str] = ()
+    retune: bool = False
+    isolate: float | None = None
+    quiet: bool = True
+    tp: int | None = None
+    pp: int = 1
+    timeout: float | None = None
+
+
+job: Job | None = None
+
+
+def stand_by() -> None:
+    """On the import of disttune."""
+    if JOB_VARIABLE in os.environ:
+        take_part(Job(**json.loads(os.environ[JOB_VARIABLE])))
+    else:
+        # A cache's Triton picks are served without `install`, and replace those that Triton has made since now.
+        _switch().stand_by()
+
+
+def take_part(described: Job) -> None:
+    """From now on the process's tuner, once there is one, works for this job."""
+    global job
+    job = described
+    if job.triton:
+        _switch().install()
+    else:
+        _switch().uninstall()  # or a cache with Triton picks would turn the takeover on
+    _watch_groups()
+
+
+def enlist(tuner: Any) -> None:
+    _worker().open(tuner)
+
+
+def _worker() -> Any:
+    return importlib.import_module("disttune.cli.job.worker").this_process()
+
+
+def _switch() -> ModuleType:
+    return importlib.import_module("disttune.integrations.triton.switch")
+
+
+@functools.cache
+def _watch_groups() -> None:
+    ImportWatch("torch.distributed.distributed_c10d", _patch_groups).start()
+
+
+def _patch_groups(c10d: ModuleType) -> None:
+    holders: list[Any] = [c10d, *map(sys.modules.get, ("torch.distributed", "torch.distributed.device_mesh"))]
+    for module in holders:
+        if "init_process_group" in getattr(module, "__dict__", ()):
+            module.init_process_group = _then_share(module.init_process_group)
+
+
+def _then_share(init_process_group: Callable[..., Any]) -> Callable[..., Any]:
+    """It is the one call that all the members are sure to make."""
+
+    @functools.wraps(init_process_group)
+    def joined(*args: Any, **kwargs: Any) -> Any:
+        result = init_process_group(*args, **kwargs)
+        if job is not None:
+            _worker().share_with_group()
+        return result
+
+    return joined
