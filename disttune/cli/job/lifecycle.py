@@ -19,6 +19,7 @@ from disttune.cli.job.shutdown import Cause, interruption
 from disttune.cli.job.signals import Interrupted
 from disttune.cli.job.worker import Worker
 from disttune.cli.options import ScriptOptions
+from disttune.cli.terminal import UsageError
 from disttune.collector import lasting_imports
 from disttune.comm import Communicator, DistributedError
 from disttune.comm.bootstrap import torchrun_variables
@@ -48,7 +49,11 @@ def join_job(options: ScriptOptions, **arguments: Any) -> Communicator:
 @contextlib.contextmanager
 def covering(options: ScriptOptions, comm: Communicator, **settings: Any) -> Iterator[Worker]:
     """This process, and every Python process that it starts, works for the command."""
-    folder, cache = tempfile.mkdtemp(prefix="disttune-"), os.path.abspath(os.path.expanduser(options.cache))
+    try:
+        folder = tempfile.mkdtemp(prefix="disttune-")
+    except OSError as error:
+        raise UsageError(f"the command needs a temporary folder, so set TMPDIR to one ({error})") from error
+    cache = os.path.abspath(os.path.expanduser(options.cache))
     job = startup.Job(folder, sys.prefix, cache, options.triton, **settings)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*child_site.__path__, os.environ.get("PYTHONPATH")]))
     hand_down(job)
