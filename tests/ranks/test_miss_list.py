@@ -16,8 +16,7 @@ def finish(job, *, late=(), wait_s=20):
         Op({}, "most").pick()
     if job.rank == 3:
         Op({}, "one").pick()
-    counted = [(misses.miss_of(count, tuner.state.explainer), count.count) for count in log.counts()]
-    account = misses.account_of(counted, has_failed=False)
+    account = misses.account_of(misses.misses_in(log, tuner.state.explainer), has_failed=False)
     job.barrier()
     with contextlib.redirect_stderr(io.StringIO()) as err, mock.patch.object(misses, "WAIT_S", wait_s):
         for turn in (False, True):

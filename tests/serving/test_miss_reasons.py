@@ -7,7 +7,7 @@ import torch
 
 from disttune import AutoTuner, autotune, tunable
 from disttune.cache import CacheError, read_cache, save_entries
-from disttune.cli.job.misses import account_of, list_misses
+from disttune.cli.job.misses import account_of, list_misses, misses_in
 from disttune.serving import miss_log
 from disttune.serving.miss_reasons import MissExplainer
 from disttune.session.settings import Settings
@@ -100,7 +100,7 @@ def test_the_list_counts_by_bucket_in_bounded_memory_and_finds_reasons_only_at_t
             pick(Scripted(), [rows(size)], CONFIG)
         pick(Scripted(), op="new\n")
     assert len(log.counts()) == 4
-    list_misses(tuner.state.comm.mailbox, account_of(log, tuner.state.explainer, has_failed=False), "job.py")
+    list_misses(tuner.state.comm.mailbox, account_of(misses_in(log, tuner.state.explainer), has_failed=False), "job.py")
     assert capsys.readouterr().err.splitlines() == [
         "disttune: job.py had 8 misses:",
         r"  new\n 4x4 float32, 1 call: never tuned: the cache has no entry for this op",

@@ -13,6 +13,7 @@ from disttune.cli.terminal import say
 from disttune.comm import DistributedError, Mailbox, name_ranks
 
 if TYPE_CHECKING:
+    from disttune.serving.miss_log import MissLog
     from disttune.serving.miss_reasons import MissExplainer
     from disttune.serving.stats import MissCount
 
@@ -47,10 +48,16 @@ class RankMisses(NamedTuple):
         return bool(self.misses) or self.has_failed
 
 
-def miss_of(count: "MissCount", reasons: "MissExplainer") -> Miss:
+def miss_of(count: "MissCount", reasons: "MissExplainer") -> Miss | None:
+    if not count.lookup_keys:
+        return None
     key, reason = count.lookup_keys[0][0], reasons.explain(count.miss, count.lookup_keys)
     terms = bucket_name((), key.inputs, key.options)
     return Miss(count.op, key.shapes, terms, reason, count.smallest, count.largest, count.count)
+
+
+def misses_in(log: "MissLog", reasons: "MissExplainer") -> list[tuple[Miss | None, int]]:
+    return [(miss_of(count, reasons), count.count) for count in log.counts()]
 
 
 def account_of(counted_misses: Iterable[tuple[Miss | None, int]], *, has_failed: bool) -> RankMisses:

@@ -46,7 +46,7 @@ class Report:
         with self._lock:
             miss, record, before = self._misses.get(id(count), (None, -1, 0))
             if record < 0 or (miss and (miss.smallest, miss.largest) != (count.smallest, count.largest)):
-                miss = miss_of(count, reasons) if count.lookup_keys else None
+                miss = miss_of(count, reasons)
                 record, before = self._append(miss), count.count - 1
                 self._misses[id(count)] = miss, record, before
             os.pwrite(self._file, (count.count - before).to_bytes(8), record)

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
 
 from disttune.cache import CacheError, read_stored
 from disttune.cache.text import one_line
 from disttune.cli.job.lifecycle import cause_of, covering, hand_down, has_tuner, join_job, open_now, remove_folder
-from disttune.cli.job.misses import Miss, account_of, list_misses, miss_of
+from disttune.cli.job.misses import account_of, list_misses, misses_in
 from disttune.cli.job.reports import read_misses
 from disttune.cli.job.script import await_threads, await_workers, flush_streams, run_script
 from disttune.cli.job.worker import Worker
@@ -59,7 +58,11 @@ def _serve(options: RunOptions, comm: Communicator, worker: Worker) -> int:
         cause = cause_of(error, comm, options.script)
         say(cause.text)
     worker.close([])
-    account = account_of([*_own_misses(worker), *read_misses(worker.job.folder)], has_failed=cause is not None)
+    misses = list(read_misses(worker.job.folder))
+    if worker.tuner is not None and worker.misses is not None:
+        worker.tuner.state.misses = None
+        misses += misses_in(worker.misses, worker.tuner.state.explainer)
+    account = account_of(misses, has_failed=cause is not None)
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks
         list_misses(comm.mailbox, account, options.script)
     if cause is None:
@@ -70,13 +73,6 @@ def _serve(options: RunOptions, comm: Communicator, worker: Worker) -> int:
         time.sleep(0.1)  # the launcher drops output that it hasn't forwarded
         comm.mailbox.transport.abort_job(cause.status)
     return cause.status
-
-
-def _own_misses(worker: Worker) -> Iterator[tuple[Miss | None, int]]:
-    if worker.tuner is not None and worker.misses is not None:
-        worker.tuner.state.misses = None
-        for count in worker.misses.counts():
-            yield miss_of(count, worker.tuner.state.explainer) if count.lookup_keys else None, count.count
 
 
 def _exists(path: str) -> bool:
