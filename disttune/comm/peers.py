@@ -5,7 +5,7 @@ from typing import Any
 
 from disttune.comm.communicator import Communicator
 from disttune.comm.mapping import Mapping
-from disttune.comm.torch_dist import TorchDist
+from disttune.comm.torch_dist import TorchDist, end_with_group
 
 
 class Peers:
@@ -31,6 +31,7 @@ class Peers:
         assert group is not None
         mapping = Mapping(size, group.rank(), tp_size=size)
         self._own = TorchDist(mapping, group, timeout_s=job.mailbox.timeout_s, grace_s=job.grace_s)
+        end_with_group(self._own)
 
     def communicator(self, job: Communicator) -> Communicator:
         """One that reaches every member, once they have met."""

@@ -12,10 +12,12 @@ from disttune.comm.errors import DistributedError
 from disttune.comm.launcher import LOOPBACK
 from disttune.comm.mapping import Mapping, fit_mapping
 from disttune.comm.store import StoreTransport
+from disttune.comm.transport import Transport
 from disttune.log import describe_error
 
 _made_for: Counter[tuple[int, ...]] = Counter()
-_keep_serving: list[Any] = []  # the server stops with its last handle, and the program may destroy its group
+# The server stops with its last handle, and the program may destroy its group.
+_keep_serving: dict[Transport, Any] = {}
 
 
 class TorchDist(Communicator):
@@ -57,6 +59,11 @@ class TorchDist(Communicator):
         return self._members if self._world() is dist.group.WORLD else ()
 
 
+def end_with_group(comm: TorchDist) -> None:
+    """Lets the store stop when the program destroys its groups, so that the next ones don't find their keys."""
+    del _keep_serving[comm.mailbox.transport]
+
+
 def meet_at_store(host: str, port: int, mapping: Mapping, timeout_s: float, grace_s: float | None) -> Communicator:
     """Join through the job's store without making a process group, so that the program can still make its own."""
     import torch.distributed as dist
@@ -89,5 +96,6 @@ def _private_transport(store: Any, members: tuple[int, ...], mapping: Mapping, m
     _made_for[members] += 1
     # A connection of its own, because the program may block the shared one in a wait.
     own = dist.PrefixStore(f"disttune/{_made_for[members]}", store.clone())
-    _keep_serving.append(store)
-    return StoreTransport(own, mapping.rank, mapping.world_size, may_host_store=may_host_store)
+    transport = StoreTransport(own, mapping.rank, mapping.world_size, may_host_store=may_host_store)
+    _keep_serving[transport] = store
+    return transport

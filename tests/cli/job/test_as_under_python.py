@@ -13,12 +13,12 @@ from tests.launch.jobs import TIMEOUT_S, environment, run
 # A rank that comes first must wait for the other's new address, and not find its old one.
 TWO_GROUPS = """
 import torch.distributed as dist
+from disttune.ops import all_reduce
 for phase in range(3):
     disttune.init().barrier()
     time.sleep(0.3 * ((rank() + phase) % 2))
     dist.init_process_group("gloo")
-    dist.all_reduce(total := torch.ones(1))
-    assert total == 2 and pick(f"phase {phase}") == "fast"
+    assert all_reduce(torch.ones(1)) == 2 and pick(f"phase {phase}") == "fast"
     dist.destroy_process_group()
 """
 
@@ -27,7 +27,7 @@ for phase in range(3):
 def test_a_process_group_can_be_destroyed_and_made_again(tmp_path, launcher):
     write_script(tmp_path, TWO_GROUPS)
     run(command(launcher, "-m", "job"), tmp_path)
-    assert saved_ops(tmp_path / CACHE) == ["phase 0", "phase 1", "phase 2"]
+    assert saved_ops(tmp_path / CACHE) == ["disttune::all_reduce", "phase 0", "phase 1", "phase 2"]
 
 
 def test_a_lone_command_on_path_gets_no_variables_of_a_rank(tmp_path):
