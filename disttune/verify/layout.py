@@ -1,12 +1,15 @@
 """Where returned tensors lie in memory. Code after a call may view them, keep them, or write to them."""
 
 import gc
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from disttune.spec.memory import storage_of, tensors_held_by, version_of
+
+_RELEASE_MS = 20
 
 
 class Memory(NamedTuple):
@@ -33,6 +36,9 @@ def take_memory(returned: list[Any], arguments: dict[int | None, str], *, collec
     for storage, *_ in facts:
         if collects and storage.data_ptr() not in owners and _is_retained(storage):
             gc.collect()  # a cycle isn't a holder
+            for _ in range(_RELEASE_MS):  # nor is a thread that is just finishing with it, as gloo's do
+                if _is_retained(storage):
+                    time.sleep(0.001)
         retained[storage.data_ptr()] = _is_retained(storage)
     memory = []
     for position, (storage, dtype, (offset, shape, strides), version) in enumerate(facts):

@@ -1,5 +1,7 @@
 """A leader is checked at the sizes, on the data and with the arguments at which kernels break."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -237,3 +239,19 @@ def test_a_tunable_functions_pick_returns_what_its_default_does(rival, wins):
     with autotune():
         same(torch.randn(4, 8))
     assert entries()[0].tactic == ("rival" if wins else -1)
+
+
+def test_a_result_that_another_thread_is_about_to_let_go_is_not_a_kept_buffer(monkeypatch):
+    held = []
+    monkeypatch.setattr("disttune.verify.layout.time", SimpleNamespace(sleep=lambda seconds: held.clear()))
+
+    @tunable(tactics=["plain", "rival"], name="op")
+    def same(x, *, tactic):
+        Clock.spend(SLOW if tactic == "plain" else FAST)
+        y = x * 1
+        held[:] = [y] if tactic == "rival" else []
+        return y
+
+    with autotune():
+        same(torch.randn(4, 8))
+    assert entries()[0].tactic == "rival"

@@ -36,7 +36,7 @@ def work(rank, port, device, rows):
         ran.append(tactic)
         time.sleep(0.05 * (tactic == "slow"))
         dist.all_reduce(x := x.clone())
-        return x.clone()  # gloo's thread may still hold the other
+        return x
 
     def hold_up(is_slow):
         if is_slow:
