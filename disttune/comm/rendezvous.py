@@ -14,7 +14,7 @@ from disttune.comm.errors import DistributedError, list_by_state, name_ranks
 from disttune.comm.mailbox import Address, Mailbox
 
 _ANNOUNCE, _VOTE, _LEFT = range(3)
-_RENDEZVOUS = "meetings"
+_RENDEZVOUS = "rendezvous"
 _SHORTEST_GRACE_S = 0.05
 
 Topic = tuple[Hashable, int]  # a subject (None for a strict one), and how often this rank has announced it
@@ -30,7 +30,7 @@ class Apart(NamedTuple):
 
 
 class Rendezvous:
-    """One group's meetings within `scope`."""
+    """One group's rendezvous within `scope`."""
 
     def __init__(self, mailbox: Mailbox, members: Sequence[int], scope: Address, grace_s: float) -> None:
         self._mailbox = mailbox

@@ -148,7 +148,7 @@ class BucketEvaluator(Evaluator):
                 checked = self._check.result_for(candidate, launched, variants)
             if checked.failure is None and checked.default is None and self._is_isolating():
                 self._guard.notice_writes()  # the worker's
-                crashes.acquit(candidate)
+                crashes.clear_of_suspicion(candidate)
                 checked = checked._replace(failure=self.run_here(candidate))
             has_one_list = checked.has_one_list and len(self._history.listings) == 1
             self._checks[candidate] = checked._replace(has_one_list=has_one_list)

@@ -116,7 +116,7 @@ def isolation_s() -> float | None:
     return _TIMEOUT_S if watch is not None and watch.isolates else None
 
 
-def acquit(candidate: Candidate) -> None:
+def clear_of_suspicion(candidate: Candidate) -> None:
     """It has run in the worker."""
     if (watch := _thread.watch) is not None:
         watch.suspects.discard(_name(candidate))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from disttune.isolation import CannotIsolateError, Isolated, WorkerLostError
 from disttune.log import logger
 from disttune.measure.evaluator import Launcher
-from disttune.measure.kernel_launcher import Job, KernelLauncher, KernelSpec
+from disttune.measure.kernel_launcher import Invocation, KernelLauncher, KernelSpec
 from disttune.measure.local_launcher import LaunchSpec, LocalLauncher
 from disttune.measure.reports import CheckResult, Failure
 from disttune.serving.call import Candidate
@@ -120,19 +120,19 @@ class IsolatedKernelLauncher(IsolatedLauncher):
 
     def __init__(self, local: KernelLauncher, spec: KernelSpec, timeout_s: float) -> None:
         super().__init__(local, spec.rank, Isolated(timeout_s, KernelLauncher, spec))
-        self._make_job = local.make_job
+        self._make_invocation = local.make_invocation
         self._unsendable: set[Candidate] = set()
         self._is_kernel_sendable = True
 
     def _send(self, method: Method, candidate: Candidate, *arguments: Any) -> Any:
         if self._is_kernel_sendable and candidate not in self._unsendable:
             try:
-                job = self._make_job(candidate)
+                invocation = self._make_invocation(candidate)
             except Exception as error:
                 return Failure.of(self._rank, error)
             self._isolated.refresh()  # `args_fn` may have reset a tensor that the kernel has captured
             try:
-                result = self._isolated.call(_with_job, job, method, candidate, *arguments)
+                result = self._isolated.call(_with_invocation, invocation, method, candidate, *arguments)
             except CannotIsolateError as error:
                 if not self._unsendable:
                     message = "exhaustive_search launches in this process and the timeout is off, because %s"
@@ -155,9 +155,9 @@ def _sample(launcher: Launcher, candidate: Candidate, graph: bool) -> float | Fa
     return launcher.sample([candidate], graph)[0]
 
 
-def _with_job(launcher: KernelLauncher, job: Job, method: Method, *arguments: Any) -> Any:
-    launcher.make_job = lambda candidate: job
+def _with_invocation(launcher: KernelLauncher, invocation: Invocation, method: Method, *arguments: Any) -> Any:
+    launcher.make_invocation = lambda candidate: invocation
     try:
         return method(launcher, *arguments)
     finally:
-        del launcher.make_job  # and with it the shared tensors
+        del launcher.make_invocation  # and with it the shared tensors

@@ -22,7 +22,7 @@ class KernelSpec(NamedTuple):
     rank: int
 
 
-class Job(NamedTuple):
+class Invocation(NamedTuple):
     """One launch."""
 
     config: Any  # only for a function that makes the kernel
@@ -32,10 +32,12 @@ class Job(NamedTuple):
 
 
 class KernelLauncher:
-    """Each job is made just ahead of its launch, outside the timed span."""
+    """Each invocation is made just ahead of its launch, outside the timed span."""
 
     graph = False
-    make_job: Callable[[Candidate], Job]  # set afterwards, since the user's functions stay in their process
+    make_invocation: Callable[
+        [Candidate], Invocation
+    ]  # set afterwards, since the user's functions stay in their process
 
     def __init__(self, spec: KernelSpec) -> None:
         self._spec = spec
@@ -47,11 +49,11 @@ class KernelLauncher:
         if candidate in self._ready:
             return None
         try:
-            launch = self._bind(candidate, job := self.make_job(candidate))
+            launch = self._bind(candidate, invocation := self.make_invocation(candidate))
         except Exception as error:
             return Failure.of(self._spec.rank, error)
         if self._timer is None:
-            self._timer = watched(make_timer(self._device_for(job), cold_l2=self._spec.flush_l2, graph=False))
+            self._timer = watched(make_timer(self._device_for(invocation), cold_l2=self._spec.flush_l2, graph=False))
         with _blaming([candidate]):
             if (failure := self._timer.first_launch(launch)) is not None:
                 return Failure.of(self._spec.rank, failure)
@@ -67,7 +69,7 @@ class KernelLauncher:
         def before() -> None:
             ready.clear()
             try:
-                ready.append(self._bind(candidate := next(upcoming), self.make_job(candidate)))
+                ready.append(self._bind(candidate := next(upcoming), self.make_invocation(candidate)))
             except Exception as error:
                 ready.append(functools.partial(_raise, error))
 
@@ -80,16 +82,16 @@ class KernelLauncher:
         if self._timer is not None:
             self._timer.close()
 
-    def _bind(self, candidate: Candidate, job: Job) -> Launch:
+    def _bind(self, candidate: Candidate, invocation: Invocation) -> Launch:
         kernel = self._spec.kernel
         if not self._spec.has_grid:
-            return functools.partial(kernel, *job.arguments)
+            return functools.partial(kernel, *invocation.arguments)
         if candidate not in self._kernels:
-            self._kernels[candidate] = kernel if is_triton_kernel(kernel) else kernel(job.config)
-        return functools.partial(self._kernels[candidate][job.grid], *job.arguments, **job.options)
+            self._kernels[candidate] = kernel if is_triton_kernel(kernel) else kernel(invocation.config)
+        return functools.partial(self._kernels[candidate][invocation.grid], *invocation.arguments, **invocation.options)
 
-    def _device_for(self, job: Job) -> torch.device:
-        devices = [tensor.device for tensor in tensors_held_by(job.arguments)]
+    def _device_for(self, invocation: Invocation) -> torch.device:
+        devices = [tensor.device for tensor in tensors_held_by(invocation.arguments)]
         if not devices and (self._spec.has_grid or self._spec.on_stream) and torch.cuda.is_available():
             return torch.device("cuda")
         return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from disttune.comm import DistributedError, name_ranks
 from disttune.measure.reports import CheckResult, Failure
 from disttune.selection.group_race import GroupRace
+from disttune.selection.member import Member
 from disttune.selection.rank_group import RankGroup
-from disttune.selection.worker import Worker
 from disttune.serving.call import Candidate
 from disttune.spec.traits import MinGain
 
@@ -26,7 +26,7 @@ _TIE = 1.02  # or chance would decide between a tie at the small size and the ga
 class Terms(NamedTuple):
     """What a ready-made op asks of a leader besides."""
 
-    min_gain: MinGain | None = None
+    min_gain: MinGain = MinGain()
     default_equivalent: Candidate | None = None
     small_size: int | None = None  # a bucket is raced at its largest size, and the leader must not lose at this one
 
@@ -71,23 +71,23 @@ class Acceptance:
     def _beats(self, leader: Candidate, default: Candidate) -> bool:
         if not self.race.clearly_faster(leader, default):
             return False
-        if self.terms.min_gain is None:
+        if not any(self.terms.min_gain):
             return True
-        lead_us, error_us, margin_us = self._lead(leader, default, self.terms.min_gain)
+        lead_us, error_us, margin_us = self._lead(leader, default)
         return lead_us - error_us > margin_us
 
-    def _lead(self, leader: Candidate, default: Candidate, min_gain: MinGain) -> tuple[float, float, float]:
+    def _lead(self, leader: Candidate, default: Candidate) -> tuple[float, float, float]:
         """With its error, and the margin that it must pass."""
         fast, slow = self.race.measurement(leader), self.race.measurement(default)
-        margin_us = max(min_gain.us, min_gain.share * fast.median_us)
+        margin_us = max(self.terms.min_gain.us, self.terms.min_gain.share * fast.median_us)
         return slow.median_us - fast.median_us, math.hypot(fast.error_margin_us, slow.error_margin_us), margin_us
 
     def _settle_margin(self) -> None:
         """The race ends once the leader is faster, which may be before it is known by how much."""
         race, default, min_gain = self.race, self.race.default, self.terms.min_gain
         rounds = self._margin_rounds[race.graph]
-        while min_gain is not None and default is not None and rounds and default in (ranking := race.ranking())[1:]:
-            lead_us, error_us, margin_us = self._lead(ranking[0], default, min_gain)
+        while any(min_gain) and default is not None and rounds and default in (ranking := race.ranking())[1:]:
+            lead_us, error_us, margin_us = self._lead(ranking[0], default)
             is_in_doubt = margin_us - error_us < lead_us < _SAFE_MARGINS * margin_us + error_us
             is_cheap = race.measurement(default).median_us < _MARGIN_ROUNDS_BELOW_US
             if not (is_in_doubt and is_cheap and race.clearly_faster(ranking[0], default)):
@@ -135,7 +135,7 @@ class Acceptance:
                 race.complete = False
                 return True
             pair = [leader, default] if count % 2 else [default, leader]
-            replies = race.rank_group.ask(Worker.sample_at, dict.fromkeys(race.timed_by[leader], (pair, size))).values()
+            replies = race.rank_group.ask(Member.sample_at, dict.fromkeys(race.timed_by[leader], (pair, size))).values()
             if None in replies:
                 return True
             leader_us, default_us = (_slowest([reply[c] for reply in replies if reply]) for c in (leader, default))
@@ -153,14 +153,14 @@ def joint_check(rank_group: RankGroup, candidate: Candidate, *, lockstep: bool) 
     """Every rank checks it. The worst of their results stands."""
     variants = None
     if lockstep:
-        own, *others = rank_group.ask_all(Worker.variants_for, candidate).values()
+        own, *others = rank_group.ask_all(Member.variants_for, candidate).values()
         variants = [variant for variant in own if all(variant in theirs for theirs in others)]
-    checks = rank_group.ask_all(Worker.verify, candidate, variants)
+    checks = rank_group.ask_all(Member.verify, candidate, variants)
     if lockstep and (raised := [rank for rank, checked in checks.items() if checked.fallback_raised]):
         if len(raised) < len(checks):
             cause = checks[raised[0]].skipped_because
             raise DistributedError(f"a collective op's ranks are out of step: on {name_ranks(raised)} only, {cause}")
-        checks = rank_group.ask_all(Worker.verify, candidate, variants)  # now that all know that it has no fallback
+        checks = rank_group.ask_all(Member.verify, candidate, variants)  # now that all know that it has no fallback
     worst = max(checks.values(), key=lambda v: (bool(v.failure), bool(v.default), not v.may_pass))
     return worst._replace(has_one_list=all(checked.has_one_list for checked in checks.values()))
 

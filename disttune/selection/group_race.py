@@ -10,8 +10,8 @@ from disttune.measure.budget import Deadline
 from disttune.measure.reports import Failure
 from disttune.search import Measurement, Race
 from disttune.search.budget import run_within
+from disttune.selection.member import Member
 from disttune.selection.rank_group import RankGroup
-from disttune.selection.worker import Worker
 from disttune.serving.call import Candidate
 
 
@@ -118,7 +118,7 @@ class GroupRace:
 
     def _admit(self, candidates: Sequence[Candidate], limit_s: float) -> None:
         shares = self._shares(candidates)
-        replies = self.rank_group.ask(Worker.warm, {rank: (share, limit_s) for rank, share in shares.items()})
+        replies = self.rank_group.ask(Member.warm, {rank: (share, limit_s) for rank, share in shares.items()})
         known = len(self._indexes)
         for candidate in candidates:
             results = [replies[rank].results for rank in self.timed_by[candidate]]
@@ -153,7 +153,7 @@ class GroupRace:
         candidates = list(self._indexes)
         batch = [candidates[index] for index in indexes]
         replies = self.rank_group.ask(
-            Worker.sample, {rank: (share, self.graph) for rank, share in self._shares(batch).items()}
+            Member.sample, {rank: (share, self.graph) for rank, share in self._shares(batch).items()}
         )
         streams = {rank: iter(reply) for rank, reply in replies.items()}
         return [self._reduce(c, {rank: next(streams[rank]) for rank in self.timed_by[c]}) for c in batch]

@@ -9,8 +9,8 @@ from disttune.measure import crashes
 from disttune.measure.bucket_evaluator import BucketEvaluator, History
 from disttune.measure.isolated_launcher import Isolation
 from disttune.measure.reports import BucketInfo, CheckResult, Failure, Outcome
+from disttune.selection.member import Member
 from disttune.selection.pin_check import PinCheck
-from disttune.selection.worker import Worker
 from disttune.serving.call import Call, Candidate, LookupKey, listing_digest
 from disttune.serving.lookup import is_unchecked
 from disttune.serving.relisting import TacticTypeError
@@ -24,7 +24,7 @@ from disttune.verify.state import CannotRestoreError
 _FATAL = (DeviceLostError, TacticTypeError)
 
 
-class Participant(Worker[BucketEvaluator]):
+class Participant(Member[BucketEvaluator]):
     def __init__(self, call: Call, scope: Scope, strategy: DistributedTuningStrategy, group: Sequence[str]) -> None:
         self.call, self.scope, self.strategy, self.group = call, scope, strategy, group
         self.rounding = scope.settings.tuning_buckets if call.config.dynamic_tensor_specs else ()

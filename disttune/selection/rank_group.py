@@ -14,15 +14,15 @@ class UndeclaredCommunication(Exception):
 
 
 class RankGroup:
-    """An order is a method of `worker`, which each rank calls on its own one. Without a channel, a group of one."""
+    """An order is a method of `member`, which each rank calls on its own one. Without a channel, a group of one."""
 
     def __init__(
-        self, worker: Any, rank: int, channel: Channel | None = None, doing: str = "", barred: Barred | None = None
+        self, member: Any, rank: int, channel: Channel | None = None, doing: str = "", barred: Barred | None = None
     ) -> None:
         self.rank = rank
         self.ranks = channel.members if channel else (rank,)
         self.leads = rank == self.ranks[0]
-        self._worker = worker
+        self._member = member
         self._channel = channel
         self._doing = doing
         self._barred = barred or Barred()
@@ -60,7 +60,7 @@ class RankGroup:
 
     def _reply(self, order: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         try:
-            reply = order(self._worker, *arguments)
+            reply = order(self._member, *arguments)
         except Exception:
             if self._barred.attempt is None:
                 raise

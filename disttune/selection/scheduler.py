@@ -12,8 +12,8 @@ from disttune.measure.reports import Banned, Failure, Screening
 from disttune.search import Measurement
 from disttune.selection.acceptance import Acceptance
 from disttune.selection.group_race import GroupRace
+from disttune.selection.member import Member
 from disttune.selection.rank_group import RankGroup
-from disttune.selection.worker import Worker
 from disttune.serving.call import Candidate
 
 FINALISTS = 3
@@ -22,14 +22,14 @@ _CHALLENGE_BELOW = 0.85  # of the leader's time
 _CHALLENGES = 2
 
 
-def screen(worker: Worker[Any], share: Sequence[Candidate], banned: Banned, limit_s: float, top_k: int) -> Screening:
+def screen(member: Member[Any], share: Sequence[Candidate], banned: Banned, limit_s: float, top_k: int) -> Screening:
     """Race one rank's share, alone. Called again, it goes on without the `banned`."""
-    if worker.local_race is None:
-        alone = RankGroup(Worker(worker.rank, worker.evaluator), worker.rank)
-        worker.local_race = Acceptance(GroupRace(alone, Deadline(0), top_k=top_k))
-    race = worker.local_race.race
+    if member.local_race is None:
+        alone = RankGroup(Member(member.rank, member.evaluator), member.rank)
+        member.local_race = Acceptance(GroupRace(alone, Deadline(0), top_k=top_k))
+    race = member.local_race.race
     race.deadline = Deadline(limit_s)
-    race.enter(dict.fromkeys(share, (worker.rank,)))
+    race.enter(dict.fromkeys(share, (member.rank,)))
     for candidate in banned.keys() & set(share):
         if (failure := banned[candidate]) is None:  # it was set aside
             race.withdraw(candidate)
@@ -37,7 +37,7 @@ def screen(worker: Worker[Any], share: Sequence[Candidate], banned: Banned, limi
             race.disqualify(candidate, failure)
     # The finals verify anyway. Doing it here too pays once a finalist has failed, or if time may run out.
     if banned or limit_s < math.inf:
-        worker.local_race.decide()
+        member.local_race.decide()
     else:
         race.run()
     # A default that was kept for want of a check is no part of the share.
@@ -67,7 +67,7 @@ class ParallelScheduler:
         shares, winner = self._deal(dealt), None
         if self._finals.deadline.left_s == math.inf:
             # No rank times while another still compiles or loads, on cores or a GPU that they may share.
-            self._rank_group.ask(Worker.warm, {rank: (share, math.inf) for rank, share in shares.items()})
+            self._rank_group.ask(Member.warm, {rank: (share, math.inf) for rank, share in shares.items()})
         while True:
             dropped_before = self._finals.dropped
             self._screen(shares)

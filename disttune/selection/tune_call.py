@@ -94,8 +94,8 @@ def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
     except UndeclaredCommunication as attempt:
         # Not only that candidate goes: if it is the default, the others have nothing to be checked against.
         left = [b for b in buckets if participant.entry_at(participant.lookup_key(b)) in (None, earlier[b])]
-        cure = "call disttune.init(), or give it its comm" if call.config.collective else "set collective=True"
-        coordinator.give_up(left, f"it communicates: {attempt}. To tune it, {cure}", keep=False)
+        advice = "call disttune.init(), or give it its comm" if call.config.collective else "set collective=True"
+        coordinator.give_up(left, f"it communicates: {attempt}. To tune it, {advice}", keep=False)
 
 
 def _is_rival(call: Call, pick: Candidate | str | None) -> bool:

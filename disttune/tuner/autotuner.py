@@ -101,14 +101,16 @@ class AutoTuner:
             lookup = tuning_config.hit_cache.get(signature)
         except NO_SIGNATURE:
             signature = lookup = None
-        # What the chooser would do for a hit, since calling it would add a tenth to the cost.
         state = self.state
-        if lookup is not None and lookup.generation is state.table.generation and lookup.miss is None:
+        if lookup is None or lookup.generation is not state.table.generation:  # `find_hit` would add a tenth to a hit
+            lookup = self.chooser.choose((custom_op, runners, tuning_config, inputs, kwargs), signature)
+            if lookup.replayed_runner is not None:
+                return lookup.replayed_runner, lookup.tactic
+        elif lookup.miss is None:
             state.stats.by_op[custom_op].hits += 1
-            return runners[lookup.runner_index], lookup.tactic
-        lookup = self.chooser.choose((custom_op, runners, tuning_config, inputs, kwargs), signature)
-        runner = lookup.replayed_runner
-        return runners[lookup.runner_index] if runner is None else runner, lookup.tactic
+        else:
+            self.chooser.count(custom_op, lookup)
+        return runners[lookup.runner_index], lookup.tactic
 
     def search_cache(
         self,

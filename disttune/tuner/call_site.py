@@ -33,8 +33,12 @@ class CallSite:
 
     def choose(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
         """As `choose_one`, for arguments that the front has checked."""
-        arguments = self.op, (runner,), config, inputs, kwargs
-        return AutoTuner.get().chooser.choose(arguments, call_signature(*arguments))
+        tuner, arguments = AutoTuner.get(), (self.op, (runner,), config, inputs, kwargs)
+        signature = call_signature(*arguments)
+        if (lookup := find_hit(config.hit_cache, signature, tuner.state.table.generation)) is None:
+            return tuner.chooser.choose(arguments, signature)
+        tuner.chooser.count(self.op, lookup)
+        return lookup
 
     def look_up(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
         """As `choose`, but the front calls `count` later, and `capture` and `replay` don't see it."""

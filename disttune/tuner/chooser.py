@@ -1,4 +1,4 @@
-"""From a call to what it runs: a remembered hit, or else a lookup, with a tuning first if one is due."""
+"""From a call to what it runs: a lookup, with a tuning first if one is due."""
 
 import contextlib
 import threading
@@ -36,17 +36,14 @@ class Chooser:
         self._for_any_config: HitCache = {}  # a config may be as new as the call, and have nothing remembered on it
 
     def choose(self, arguments: _Arguments, signature: Hashable) -> Lookup:
-        """The call is counted, and `capture` and `replay` see it. `signature` is its `call_signature`, or None."""
-        op, _, config, _, _ = arguments
-        state = self.state
-        if signature is None or (lookup := find_hit(config.hit_cache, signature, state.table.generation)) is None:
-            if self.script is not None and not state.ops_in_progress:
-                if isinstance(self.script, Replay):
-                    runner, tactic = self.script.next_choice(op)
-                    return Lookup(None, (), tactic=tactic, is_settled=False, replayed_runner=runner)
-                self.script.record(Call(*arguments))
-            lookup = self.look_up(arguments, signature)
-        self.count(op, lookup)
+        """For a call that has no hit: it is looked up and counted, and `capture` and `replay` see it."""
+        op = arguments[0]
+        if self.script is not None and not self.state.ops_in_progress:
+            if isinstance(self.script, Replay):
+                runner, tactic = self.script.next_choice(op)
+                return Lookup(None, (), tactic=tactic, is_settled=False, replayed_runner=runner)
+            self.script.record(Call(*arguments))
+        self.count(op, lookup := self.look_up(arguments, signature))
         return lookup
 
     def look_up(self, arguments: _Arguments, signature: Hashable = None) -> Lookup:

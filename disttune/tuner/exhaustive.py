@@ -18,14 +18,14 @@ from disttune.log import logger
 from disttune.measure.budget import Deadline
 from disttune.measure.evaluator import Evaluator, Launcher
 from disttune.measure.isolated_launcher import IsolatedKernelLauncher
-from disttune.measure.kernel_launcher import Job, KernelLauncher, KernelSpec, is_triton_kernel
+from disttune.measure.kernel_launcher import Invocation, KernelLauncher, KernelSpec, is_triton_kernel
 from disttune.measure.reports import Failure
 from disttune.search import Measurement, TuningResult
 from disttune.selection.acceptance import Acceptance
 from disttune.selection.group_race import GroupRace
+from disttune.selection.member import Member
 from disttune.selection.rank_group import RankGroup
 from disttune.selection.scheduler import ParallelScheduler
-from disttune.selection.worker import Worker
 from disttune.serving.call import Candidate
 from disttune.timing.delay import StreamLike, as_torch_stream
 from disttune.verify.randomness import random_state_kept
@@ -102,17 +102,17 @@ def exhaustive_search(
     comm = comm or Communicator()
     makes_kernels = grid_fn is not None and not is_triton_kernel(kernel)
 
-    def make_job(candidate: Candidate) -> Job:
+    def make_invocation(candidate: Candidate) -> Invocation:
         config = configs[candidate.tactic]
         grid, hints = (None, None) if grid_fn is None else (_grid(grid_fn(config)), hints_fn and hints_fn(config))
         arguments = args_fn(config)
         if not isinstance(arguments, list | tuple):
             raise TypeError(f"args_fn must return a tuple of arguments, not {type(arguments).__name__}")
-        return Job(config if makes_kernels else None, grid, tuple(arguments), dict(hints or {}))
+        return Invocation(config if makes_kernels else None, grid, tuple(arguments), dict(hints or {}))
 
     spec = KernelSpec(kernel, grid_fn is not None, stream is not None, flush_l2, comm.rank)
     local = KernelLauncher(spec)
-    local.make_job = make_job
+    local.make_invocation = make_invocation
     timeout_s = single_run_timeout_sec
     launcher: Launcher = local if timeout_s is None else IsolatedKernelLauncher(local, spec, timeout_s)
     evaluator = Evaluator(launcher, "a search space", comm.mailbox.note_work)
@@ -134,7 +134,7 @@ def _together(comm: Communicator, evaluator: Evaluator, candidates: list[Candida
     comm.channel.exchange(f"{_DOING} over {len(candidates)} configs", None, list)
     scope = "search", comm.channel.rounds
     channel = Channel(mailbox, ranks, scope)
-    rank_group, standings = RankGroup(Worker(comm.rank, evaluator), comm.rank, channel, _DOING), None
+    rank_group, standings = RankGroup(Member(comm.rank, evaluator), comm.rank, channel, _DOING), None
     earlier = mailbox.note_work(_DOING)
     try:
         with mailbox.answering():

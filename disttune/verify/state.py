@@ -52,15 +52,17 @@ class _TensorHeader(State):
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self._tensor = tensor
-        super().__init__(name, lambda: [tensor.data, gradient_of(tensor)], self._set)
+        super().__init__(name, lambda: [tensor.data, gradient_of(tensor)], functools.partial(_set_header, tensor))
 
     def has_changed_since(self, earlier: Any) -> bool:
         data, gradient = earlier
         return _view_of(self._tensor) != _view_of(data) or gradient_of(self._tensor) is not gradient
 
-    def _set(self, header: list[Any]) -> None:
-        with torch.inference_mode(self._tensor.is_inference()):
-            self._tensor.data, self._tensor.grad = header
+
+def _set_header(tensor: torch.Tensor, header: list[Any]) -> None:
+    """Not a method, which would make a cycle that keeps the tensor."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data, tensor.grad = header
 
 
 class _WholeTensor(State):

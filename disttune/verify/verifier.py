@@ -82,8 +82,8 @@ class Verifier:
                 self._obstacle = obstacle.with_traceback(None)
         if self._obstacle is not None and not self._lockstep:
             return self._obstacle
-        verdicts = self._verdicts(candidate, self._cases)
-        error = next(filter(None, list(verdicts) if self._lockstep else verdicts), None)
+        objections = self._objections(candidate, self._cases)
+        error = next(filter(None, list(objections) if self._lockstep else objections), None)
         return self._obstacle or error
 
     def _run_default(self) -> list[Case]:
@@ -196,7 +196,7 @@ class Verifier:
                 buffers.append((bits, other))
         return buffers
 
-    def _verdicts(self, candidate: Run, cases: list[Case]) -> Iterator[Exception | None]:
+    def _objections(self, candidate: Run, cases: list[Case]) -> Iterator[Exception | None]:
         excused: set[Watched] = set()
         # On the caller's own values first: its zeros are part of a sum of partial results.
         for case in reversed(cases):

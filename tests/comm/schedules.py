@@ -23,7 +23,7 @@ class Injected(KeyboardInterrupt):
 class Pick:
     tactic: int
     tuning_id: str
-    team: list[int]
+    group: list[int]
     has_run: bool
     launches: Counter | None  # of a collective op
 

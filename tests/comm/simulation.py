@@ -29,7 +29,7 @@ class Killed(BaseException):
 
 
 class World:
-    """`delay(sender, receiver)` gives each letter's time in transit."""
+    """`delay(sender, receiver)` gives each message's time in transit."""
 
     def __init__(self, size, delay=lambda sender, receiver: HOP_S):
         self.now, self.delay = 0.0, delay

@@ -17,7 +17,7 @@ SCHEDULES = int(os.environ.get("SCHEDULES", "540"))
 def check_picks(schedule):
     for (_, name), pick in schedule.picks.items():
         assert pick.has_run, schedule
-        for mate in pick.team:
+        for mate in pick.group:
             theirs = schedule.picks.get((mate, name))
             assert theirs == pick or (theirs is None and schedule.outcomes[mate] is not None), schedule
 
@@ -65,7 +65,7 @@ def is_harmless(schedule):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_path):
-    struck, teams = Counter(), Counter()
+    struck, groups = Counter(), Counter()
     for seed in range(FAULTS.index(fault), SCHEDULES, len(FAULTS)):
         path = tmp_path / f"{seed}.json" if seed % 5 == 0 else None
         schedule = Schedule.from_seed(seed).run(path)
@@ -76,12 +76,12 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
             check_rerun(schedule, path)
         struck[schedule.struck] += 1
         if fault == "grace":
-            teams[len(schedule.picks[schedule.victim, f"op{schedule.step}"].team) > 1] += 1
+            groups[len(schedule.picks[schedule.victim, f"op{schedule.step}"].group) > 1] += 1
     assert struck[None] < struck.total() / 2
     if fault in ("exception", "death", "stall"):
         assert struck.keys() >= {"tuning", "leaving"}
     if fault == "grace":
-        assert min(teams[True], teams[False]) >= 5, "the late rank must fall on both sides of the deadline"
+        assert min(groups[True], groups[False]) >= 5, "the late rank must fall on both sides of the deadline"
 
 
 def test_the_schedules_reach_64_ranks():

@@ -35,7 +35,7 @@ class BySize(Op):
 
 
 def silence():
-    return mock.patch.object(Mailbox, "_send", side_effect=AssertionError("serving sent a letter"))
+    return mock.patch.object(Mailbox, "_send", side_effect=AssertionError("serving sent a message"))
 
 
 @pytest.mark.parametrize("loaded", [False, True], ids=["tuned", "loaded"])

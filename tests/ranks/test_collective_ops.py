@@ -156,7 +156,7 @@ def test_groups_across_the_tuners_own_tune_apart_and_restart_from_the_file(ranks
                 job.barrier()
                 AutoTuner.get().reset_statistics()
                 launched.clear()
-                with mock.patch.object(Mailbox, "_send", side_effect=AssertionError("serving sent a letter")):
+                with mock.patch.object(Mailbox, "_send", side_effect=AssertionError("serving sent a message")):
                     # Fewer rows and elements, in other shapes, and with strides that differ between the ranks.
                     y = row_parallel_linear(x[:1], weight.t().contiguous().t() if rank else weight, bias, group)
                     total = all_reduce(torch.ones(3, 5).t() if rank else torch.ones(5, 3), group)

@@ -71,7 +71,7 @@ class AllReduceRunner(GroupRunner):
         return self.choose(SITE, signature, self.config, [FakeTensor(x.dtype, x.device, (bucket,))])
 
     def _tune_down_from(self, bucket: int, x: Tensor, scope: Scope) -> None:
-        """Each bucket costs a meeting, so a repeated call leaves the smaller ones out."""
+        """Each bucket costs a rendezvous, so a repeated call leaves the smaller ones out."""
         covered = self._covered.setdefault(scope, {})
         element = x.as_strided((1,), (1,))  # lends its dtype and device
         share = {"elements": x.numel(), "is_new": bucket > covered.get(x.dtype, 0)}
@@ -82,7 +82,7 @@ class AllReduceRunner(GroupRunner):
         stats, self._is_new_to_some = scope.state.stats.of(OP_NAME), False
         spent_s = stats.tuning_s
         tune(size := bucket)
-        # All ranks worked on it, or none. The meeting tells the rest, since a rank may be in an inner block of its own.
+        # All ranks worked on it, or none. The rendezvous tells the rest, since a rank may be in an inner block of its own.
         if stats.tuning_s == spent_s and not self._is_new_to_some:
             return
         while (size := size // 2) >= MIN_ELEMENTS:

@@ -10,7 +10,7 @@ from disttune.serving.call import Candidate
 SomeEvaluator = TypeVar("SomeEvaluator", bound=Evaluator)
 
 
-class Worker(Generic[SomeEvaluator]):
+class Member(Generic[SomeEvaluator]):
     """Its methods are the orders that a race gives through a `RankGroup`."""
 
     def __init__(self, rank: int, evaluator: SomeEvaluator | None = None) -> None:
