@@ -82,7 +82,7 @@ class AllReduceRunner(GroupRunner):
         stats, self._is_new_to_some = scope.state.stats.of(OP_NAME), False
         spent_s = stats.tuning_s
         tune(size := bucket)
-        # All ranks worked on it, or none. The rendezvous tells the rest, since a rank may be in an inner block of its own.
+        # All ranks worked on it, or none. The rendezvous tells the rest, as a rank may be in a block of its own.
         if stats.tuning_s == spent_s and not self._is_new_to_some:
             return
         while (size := size // 2) >= MIN_ELEMENTS:
