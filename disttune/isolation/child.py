@@ -20,6 +20,7 @@ from disttune.isolation.transfer import Packed, unpack
 from disttune.isolation.watch import start_watching
 from disttune.log import describe_error, logger
 from disttune.timing.base import DeviceLostError
+from disttune.triton_internals import allocator
 
 _IDLE_S = 30.0  # with no subject; a worker holds a CUDA context, which serving has better uses for
 
@@ -54,6 +55,8 @@ def install(host: Host, torch_state: dict[str, Any], build: Callable[..., Any], 
     for device_type, dtype in torch_state["autocast"].items():
         host.modes.enter_context(torch.autocast(device_type, dtype))
     host.modes.enter_context(torch.set_grad_enabled(torch_state["grad"]))
+    if torch_state["allocator"] is not None:
+        host.modes.enter_context(allocator.using(torch_state["allocator"]))
     host.subject = build(*arguments)
 
 
@@ -69,6 +72,7 @@ def read_torch_state() -> dict[str, Any]:
         },
         "grad": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
+        "allocator": allocator.current(),
     }
 
 

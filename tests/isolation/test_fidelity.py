@@ -1,5 +1,6 @@
 """A launch sees in the worker what it would see here. Nothing crashes, so these tests share one worker."""
 
+import contextvars
 import os
 import subprocess
 import threading
@@ -222,3 +223,20 @@ def test_the_current_stream_arrives_as_the_current_one_and_another_as_another(mo
     (current, other), (_, again) = (transfer.unpack(packed, {}, {}) for _ in range(2))
     assert current is theirs
     assert other is again and other.priority == -1 and other.cuda_stream not in (side.cuda_stream, theirs.cuda_stream)
+
+
+def test_tritons_allocator_is_the_callers_until_the_search_ends():
+    triton = pytest.importorskip("triton")
+
+    def allocate():
+        from triton.runtime._allocation import _allocator
+
+        return _allocator.get()(16, 8, None)
+
+    def with_allocator():
+        triton.set_allocator(lambda size, alignment, stream: size + alignment)
+        return in_worker(allocate)
+
+    assert contextvars.Context().run(with_allocator) == 24
+    with pytest.raises(RuntimeError, match="no allocator was set"):
+        contextvars.Context().run(in_worker, allocate)

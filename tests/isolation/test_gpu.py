@@ -131,3 +131,29 @@ def test_the_tuner_survives_them_too_and_leaves_the_tensor_and_the_memory_as_the
     del x
     torch.cuda.ipc_collect()
     assert torch.cuda.memory_allocated() == allocated
+
+
+def test_an_autotuned_kernel_that_needs_tritons_allocator_is_tuned_in_the_worker(kernels, tmp_path):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("tensor descriptors take scratch memory only from Hopper on")
+    script = write_script(
+        tmp_path,
+        """
+        import torch, triton, triton.language as tl, disttune
+
+        @triton.autotune([triton.Config({"ROWS": rows}) for rows in (32, 64)], key=["n"])
+        @triton.jit
+        def double(X, Y, n, ROWS: tl.constexpr):
+            source = tl.make_tensor_descriptor(X, [n, 64], [64, 1], [ROWS, 64])
+            target = tl.make_tensor_descriptor(Y, [n, 64], [64, 1], [ROWS, 64])
+            row = tl.program_id(0) * ROWS
+            target.store([row, 0], source.load([row, 0]) * 2)
+
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+        x, y = torch.ones(1024, 64, device="cuda"), torch.zeros(1024, 64, device="cuda")
+        double[lambda meta: (1024 // meta["ROWS"],)](x, y, 1024)
+        print(disttune.AutoTuner.get().stats["triton::job.double"].tuned, y.mean().item())
+        """,
+    )
+    done = run(sys.executable, "-m", "disttune.tune", "--quiet", "--isolate", 20, script, cwd=tmp_path)
+    assert done.stdout.splitlines()[-1] == "1 2.0" and "disttune" not in done.stderr, done.stderr
