@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from disttune.triton_internals.autotuner import is_tuner
 from disttune.triton_internals.functions import Decoration, decoration_of
 
 Recipe = tuple[Any, ...]
@@ -35,6 +36,8 @@ def reduce(value: Any) -> Recipe | None:
         return None if name is None else (importlib.import_module, (name,))
     if issubclass(kind, torch.cuda.Stream):
         return _reduce_stream(value)
+    if is_tuner(value):  # unpickling would call a subclass's `__getattr__` before it has any attributes
+        return object.__new__, (kind,), vars(value), None, None, _set_attributes
     if decoration := decoration_of(value):
         return _reduce_triton_function(value, decoration)
     return None
@@ -77,8 +80,8 @@ def _rebuild_tensor(
         return torch.Tensor._make_subclass(kind, tensor, requires_grad)
 
 
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
 
 
 def _reduce_stream(stream: torch.cuda.Stream) -> Recipe:

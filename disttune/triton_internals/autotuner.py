@@ -1,10 +1,11 @@
 """`triton.autotune`, as the takeover patches, reads and launches it."""
 
-import copy
+import contextlib
 import functools
 import inspect
 import sys
 import textwrap
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ MODULE = "triton.runtime.autotuner"
 Autotuner = Any
 Config = Any
 Method = Callable[..., Any]
+
+_nargs_lock = threading.RLock()
 
 
 class Patch:
@@ -105,9 +108,8 @@ class KernelCall:
         return any(type(layer).__name__ == "InterpretedFunction" for layer in _layers(self.tuner))
 
     def pruned(self) -> list[Pick]:
-        tuner = copy.copy(self.tuner)  # pruning reads the arguments from it, and other threads may be launching
-        tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
-        return [Pick.of(config) for config in tuner.prune_configs(self.kwargs)]
+        with self._in_nargs():
+            return [Pick.of(config) for config in self.tuner.prune_configs(self.kwargs)]
 
     def pointers(self) -> dict[str, Any]:
         """The arguments, with `triton.reinterpret` taken off."""
@@ -118,21 +120,25 @@ class KernelCall:
 
         Triton 3.9 just launches it. 3.6 times it, and so resets the arguments afterwards.
         """
-        tuner = copy.copy(self.tuner)  # shares the cache and the hooks
+        tuner = object.__new__(type(self.tuner))  # `copy.copy` would call a subclass's `__getattr__` on it while empty
+        vars(tuner).update(vars(self.tuner))  # shares the cache and the hooks
         tuner.prune_configs = lambda kwargs: [pick.config]
         tuner._bench = lambda *args, **kwargs: [0.0] * 3
         tuner.cache_results = False
         self.tuner.best_config = pick.config
-        result = original(tuner, *self.args, **self.kwargs)
+        with self._in_nargs():
+            result = original(tuner, *self.args, **self.kwargs)
         for name in vars(tuner).keys() & {"configs_timings", "bench_time"}:
             setattr(self.tuner, name, getattr(tuner, name))
         return result
 
     def try_out(self, pick: Pick) -> None:
-        """A trial launch, between the tuner's hooks.
+        """A trial launch, between the tuner's hooks."""
+        with self._in_nargs():
+            self._launch_between_hooks(pick)
 
-        The hooks for `restore_value` are left out: they would hide what was written, and every argument is restored.
-        """
+    def _launch_between_hooks(self, pick: Pick) -> None:
+        """Those for `restore_value` are left out: they would hide what was written, and every argument is restored."""
         tuner, named = self.tuner, self._for_hooks(pick)
         only_restores = bool(tuner.restore_value) and not tuner.user_defined_post_hook
         if pick.config.pre_hook is not None:
@@ -154,10 +160,44 @@ class KernelCall:
 
     def reset(self, pick: Pick) -> None:
         """What Triton does between tuning a key and its first real launch."""
-        self.tuner.pre_hook(self._for_hooks(pick), reset_only=True)
+        with self._in_nargs():
+            self.tuner.pre_hook(self._for_hooks(pick), reset_only=True)
+
+    def announce(self, pick: Pick, *, was_tuned: bool) -> None:
+        """Report a key's pick as Triton would. A loaded one counts as a hit in Triton's disk cache."""
+        tuner, knobs = self.tuner, sys.modules["triton"].knobs.autotuning
+        if (listener := getattr(knobs, "listener", None)) is not None:  # Triton 3.6 has none
+            listener(
+                fn=next(layer for layer in _layers(tuner) if getattr(layer, "fn", None) is tuner.base_fn),
+                key=self.key,
+                best_config=pick.config,
+                configs_timings=tuner.configs_timings,
+                duration=tuner.bench_time if was_tuned else None,
+                cache_hit=not was_tuned,
+            )
+        if knobs.print and was_tuned:  # in Triton's own words, which programs look for
+            print(
+                f"Triton autotuning for function {tuner.base_fn.__name__},\nwith key as {self.key},\n"
+                f"finished after {tuner.bench_time:.2f}s,\nbest config selected: {pick.config};"
+            )
+
+    @contextlib.contextmanager
+    def _in_nargs(self) -> Iterator[None]:
+        """Pruning and a subclass's hooks read the arguments from the tuner, which other threads may be launching."""
+        with _nargs_lock:
+            earlier = vars(self.tuner).get("nargs")
+            self.tuner.nargs = dict(zip(self.tuner.arg_names, self.args, strict=False))
+            try:
+                yield
+            finally:
+                self.tuner.nargs = earlier
 
     def _for_hooks(self, pick: Pick) -> dict[str, Any]:
         return {**self.arguments, **self.kwargs, **pick.options}
+
+
+def is_tuner(value: Any) -> bool:
+    return MODULE in sys.modules and issubclass(type(value), sys.modules[MODULE].Autotuner)
 
 
 def has_own_bench(tuner: Autotuner) -> bool:

@@ -71,8 +71,12 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
         site.warn("preset", _PRESET)
 
     if len(picks) > 1:
+        tuned = _count_tuned(kernel)
         runner, lookup = _choose(kernel, call, picks)
+        was_tuned = _count_tuned(kernel) > tuned
         result = _run_chosen(original, kernel, call, item, runner, lookup)
+        if lookup.has_pick and (was_tuned or item is None):
+            call.announce(runner.pick_for(lookup.tactic), was_tuned=was_tuned)
     elif picks and item is None:
         result = call.run_only(original, picks[0])
         kernel.store(tuner, call.key, picks[0].config)
@@ -84,6 +88,11 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
         choice = Choice(item.pick, internals.fields_of(item.config), call.key, item, lookup is not None)
         site.keep(signature if gpu is None else (signature, gpu), lookup, choice)
     return result
+
+
+def _count_tuned(kernel: Kernel) -> int:
+    scope = kernel.site.tuning_scope()
+    return len(scope.session.summary.tuned) if scope else 0
 
 
 def _run_chosen(
