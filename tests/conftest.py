@@ -1,5 +1,6 @@
 import os
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -68,6 +69,14 @@ def pytest_terminal_summary(terminalreporter):
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
     for reason, count in reasons.most_common():
         terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
+
+
+@pytest.fixture(autouse=True)
+def real_clock_afterwards():
+    """`Clock.take` leaves the scripted clock in the host timer."""
+    yield
+    if (host := sys.modules.get("disttune.timing.host")) is not None:
+        host.perf_counter_ns = time.perf_counter_ns
 
 
 @pytest.fixture(scope="session")

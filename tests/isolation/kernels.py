@@ -7,6 +7,7 @@ import time
 import torch
 
 import disttune
+from tests.tuner.scripted import Clock
 
 
 @torch.library.custom_op("isolation_tests::triple", mutates_args=())
@@ -45,6 +46,7 @@ class Doubler(disttune.TunableRunner):
             with open(self.log, "a") as log:
                 log.write(f"{os.getpid()} {tactic}\n")
         calls = self.calls_cache[tactic] = self.calls_cache.get(tactic, 0) + 1
+        Clock.take(0 if isinstance(tactic, str) else abs(tactic) / 1000)
         if tactic == "wrong":
             return inputs[0] * 3
         if tactic == "scribbles and aborts":
@@ -56,6 +58,4 @@ class Doubler(disttune.TunableRunner):
             how, _, when = tactic.partition(" ")
             if not when or calls > 1:
                 misbehave(how)
-        else:
-            time.sleep(abs(tactic) / 1000)
         return inputs[0] * 2

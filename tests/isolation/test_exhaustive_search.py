@@ -1,6 +1,5 @@
 """`exhaustive_search` in one process, without a worker."""
 
-import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -8,14 +7,15 @@ import pytest
 import torch
 
 from disttune import Measurement, TuningResult, exhaustive_search
+from tests.tuner.scripted import Clock
 from tests.verify.test_no_trace import beside
 
 
-def sleep_ms(ms):
-    time.sleep(ms / 1000)
+def take_ms(ms):
+    Clock.take(ms / 1000)
 
 
-def search(space, kernel=sleep_ms, args_fn=lambda config: (config,), **options):
+def search(space, kernel=take_ms, args_fn=lambda config: (config,), **options):
     return exhaustive_search(space, None, None, kernel, args_fn, **{"quiet": True} | options)
 
 
@@ -69,13 +69,13 @@ def test_args_fn_runs_for_every_launch_and_outside_the_timed_span():
     made, seen = [], []
 
     def args_fn(config):
-        time.sleep(0.02 if config == 0 else 0)
+        Clock.take(0.02 if config == 0 else 0)
         made.append(torch.zeros(4))
         return made[-1], config
 
     def kernel(x, config):
         seen.append(float(x.add_(1).sum()))
-        sleep_ms(config)
+        take_ms(config)
 
     assert search([0, 8], kernel, args_fn).best.config == 0
     assert seen == [4.0] * len(made)
@@ -113,7 +113,7 @@ def test_it_prints_its_summary_unless_quiet(capsys):
 
 def test_any_object_with_the_two_members_is_a_stream():
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
-    assert exhaustive_search([1], stream, None, sleep_ms, lambda c: (c,), quiet=True).best.config == 1
+    assert exhaustive_search([1], stream, None, take_ms, lambda c: (c,), quiet=True).best.config == 1
 
 
 def test_an_empty_space_and_one_where_all_fail_are_errors():
@@ -139,6 +139,6 @@ def test_an_empty_space_and_one_where_all_fail_are_errors():
     ],
 )
 def test_a_bad_argument_is_named(name, value):
-    good = {"search_space": [1], "stream": None, "grid_fn": None, "kernel": sleep_ms, "args_fn": lambda c: (c,)}
+    good = {"search_space": [1], "stream": None, "grid_fn": None, "kernel": take_ms, "args_fn": lambda c: (c,)}
     with pytest.raises((TypeError, ValueError), match=name):
         exhaustive_search(**good | {name: value})

@@ -39,7 +39,8 @@ def test_exhaustive_search_deals_the_space_and_gives_every_rank_the_same_result(
     script = write_script(
         tmp_path,
         """
-        import json, pathlib, time, disttune
+        import json, pathlib, disttune
+        from tests.tuner.scripted import Clock
 
         comm, ran = disttune.init(), set()
 
@@ -47,7 +48,7 @@ def test_exhaustive_search_deals_the_space_and_gives_every_rank_the_same_result(
             ran.add(ms)
             if ms == 13 or (ms == 1 and comm.rank == 1):
                 raise OSError(f"not {ms}")
-            time.sleep(ms / 1000)
+            Clock.take(ms / 1000)
 
         def search(space, kernel, **options):
             return disttune.exhaustive_search(space, None, None, kernel, lambda c: (c,), comm=comm, top_k=2, **options)

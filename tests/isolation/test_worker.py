@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from disttune import AutoTuner, LaunchTimeoutError, TuningConfig, autotune, exha
 from disttune.isolation import stop_idle_worker, worker
 from tests.isolation.kernels import Doubler, misbehave
 from tests.isolation.processes import ENVIRONMENT, is_running, run, wait_until, write_script
+from tests.tuner.scripted import Clock
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_scalar_only_kernel_and_a_local_exception_class_go_through_the_worker(
     def kernel(ms):
         if ms < 0:
             raise TileError("negative")
-        time.sleep(ms / 1000)
+        Clock.take(ms / 1000)
 
     result = isolated_search([15, -1, 1], kernel, lambda ms: (ms,))
     assert (result.best.config, result.failures) == (1, ((-1, TileError, "negative"),))

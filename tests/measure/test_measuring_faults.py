@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import sys
-import time
 import weakref
 
 import numpy as np
@@ -211,7 +210,7 @@ def test_a_winner_that_runs_only_in_the_worker_loses():
     def body(inputs, tactic):
         if tactic == "fast" and os.getpid() == parent:
             raise RuntimeError("not here")
-        time.sleep(0 if tactic == "fast" else 0.005)
+        Clock.take(0 if tactic == "fast" else 0.005)
         return inputs[0] + 1
 
     assert tune(Scripted({"slow": 0, "fast": 0}, body), config=TuningConfig(timeout_s=30)) == "slow"

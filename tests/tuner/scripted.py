@@ -30,6 +30,12 @@ class Clock:
         cls.now_ns += int(microseconds * 1000)
 
     @classmethod
+    def take(cls, seconds):
+        """In place of a sleep, in a kernel that may run in a process which no fixture has prepared."""
+        cls.install()
+        cls.spend(FAST + seconds * 1e6)
+
+    @classmethod
     def install(cls, assign=setattr):
         from disttune.timing import host
 

@@ -24,6 +24,7 @@ def work(rank, port, device, rows):
 
     import disttune
     from tests.cli.job.ops import report
+    from tests.tuner.scripted import Clock
 
     @disttune.tunable(tactics=[Tile(width) for width in (1, 2, 3, 16)], dynamic={"x": 0}, name="scale")
     def scale(x, *, tactic):
@@ -34,13 +35,12 @@ def work(rank, port, device, rows):
     @disttune.tunable(tactics=["slow", "fast"], collective=True, name="total")
     def total(x, *, tactic):
         ran.append(tactic)
-        time.sleep(0.05 * (tactic == "slow"))
+        Clock.take(0.05 * (tactic == "slow"))
         dist.all_reduce(x := x.clone())
         return x
 
     def hold_up(is_slow):
-        if is_slow:
-            torch.cuda._sleep(5_000_000) if device == "cuda" else time.sleep(0.005)
+        torch.cuda._sleep(5_000_000 * is_slow) if device == "cuda" else Clock.take(0.005 * is_slow)
 
     ran = []
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=int(rank), world_size=2)

@@ -1,4 +1,4 @@
-"""Ops for the scripts that the tests launch. Their tactics sleep, so the winner is known."""
+"""Ops for the scripts that the tests launch. Their tactics take scripted times, so the winner is known."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import disttune
+from tests.tuner.scripted import Clock
 
 SECONDS = {-1: 0.003, "slow": 0.006, "fast": 0.0005}
 CONFIG = disttune.TuningConfig()
@@ -23,7 +24,7 @@ class Sleeper(disttune.TunableRunner):
     def forward(self, inputs, *, tactic=-1):
         if self.hook_cache:
             self.hook_cache()
-        time.sleep(SECONDS[tactic])
+        Clock.take(SECONDS[tactic])
         return inputs[0] + 1
 
 

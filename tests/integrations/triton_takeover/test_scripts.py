@@ -11,9 +11,10 @@ from tests.launch import jobs
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 
 SCRIPT = """
-import json, os, sys, time
+import json, os, sys
 assert "triton" not in sys.modules, "the script may set Triton's variables first"
 import torch, triton, triton.language as tl
+from tests.tuner.scripted import Clock
 
 STEP = tl.constexpr(1)
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
@@ -22,10 +23,9 @@ launched = set()
 def config(size):
     def hook(arguments):
         launched.add(size)
-        if size != 64:
-            # The reference, 16, is second best. Were it no finalist, one rank might come to launch all eight.
-            delay = 1 if size == 16 else 4
-            time.sleep(0.01 * delay) if DEVICE == "cpu" else torch.cuda._sleep(1_000_000 * delay)
+        # The reference, 16, is second best. Were it no finalist, one rank might come to launch all eight.
+        delay = {64: 0, 16: 1}.get(size, 4)
+        Clock.take(0.01 * delay) if DEVICE == "cpu" else torch.cuda._sleep(1_000_000 * delay)
     return triton.Config({"BLOCK": size}, pre_hook=hook)
 
 def first_wins(call, quantiles):

@@ -311,7 +311,8 @@ def test_a_function_without_a_source_file_is_versioned_too():
 
 
 SCRIPT = """
-import os, pathlib, time, torch, disttune
+import os, pathlib, torch, disttune
+from tests.tuner.scripted import Clock
 
 @disttune.tunable(["plain"])
 def inner(x, *, tactic):
@@ -319,7 +320,7 @@ def inner(x, *, tactic):
 
 @disttune.tunable(lambda x: ["plain", "quick"], timeout_s=60)
 def outer(x, *, tactic):
-    time.sleep(0.02 * (tactic == "plain"))
+    Clock.take(0.02 * (tactic == "plain"))
     pathlib.Path(__file__).with_name(f"{os.getpid()}.pid").touch()
     return inner(x, tactic="plain")
 
