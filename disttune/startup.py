@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from disttune.imports import ImportWatch
 
 JOB_VARIABLE = "DISTTUNE_JOB"
+GPU_VARIABLE = "DISTTUNE_GPU"  # tells the children of a rank with one GPU which it is
 
 
 class Job(NamedTuple):
@@ -41,6 +42,8 @@ def stand_by() -> None:
     """On the import of disttune."""
     if JOB_VARIABLE in os.environ:
         take_part(Job(**json.loads(os.environ[JOB_VARIABLE])))
+        if GPU_VARIABLE in os.environ:
+            ImportWatch("torch", _inherit_gpu).start()
     else:
         # A cache's Triton picks are served without `install`, and replace those that Triton has made since now.
         _switch().stand_by()
@@ -59,6 +62,11 @@ def take_part(described: Job) -> None:
 
 def enlist(tuner: Any) -> None:
     _worker().open(tuner)
+
+
+def _inherit_gpu(_: ModuleType) -> None:
+    if job is not None:  # or this is a command, which gives GPUs to its own ranks
+        importlib.import_module("disttune.cli.job.visibility").inherit_gpu()
 
 
 def _worker() -> Any:

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -24,7 +25,8 @@ NARROWED = "sees only its own GPU, as cuda:0. For a program that chooses GPUs it
 _SHARED = "%d ranks on %s have %d GPU%s between them, so they share, and take turns to time"
 _PILED = (
     "rank {rank} runs an op on {device}, which another rank of the job is using, although {host} has {gpus} GPUs for "
-    "{ranks} ranks. Let the program choose its GPU by LOCAL_RANK, or pass --gpus own to disttune tune or run. "
+    "{ranks} ranks. Let the program choose its GPU by LOCAL_RANK, also in each thread that is older than its first use "
+    "of CUDA. Or pass --gpus own to disttune tune or run, which works unless native code starts CUDA first. "
     "To share a GPU on purpose, list only that one in CUDA_VISIBLE_DEVICES"
 )
 _NAME_LIMIT_S = 120
@@ -102,7 +104,8 @@ def driver_has_started() -> bool:
 def advice_on(error: BaseException) -> str:
     """A line to add, if the error comes of a GPU that was hidden from the program."""
     is_narrowed = _local is not None and _local.hidden_gpus
-    return f"\nThis rank {NARROWED}" if is_narrowed and "device ordinal" in describe_error(error) else ""
+    is_about_index = re.search("invalid device (ordinal|id)", describe_error(error), re.IGNORECASE)
+    return f"\nThis rank {NARROWED}" if is_narrowed and is_about_index else ""
 
 
 def own_gpu_name() -> str:

@@ -1,13 +1,16 @@
 """Runs jobs of two ranks, each in a fork, on a stand-in for a host with eight GPUs.
 
 As with CUDA, the driver reads `CUDA_VISIBLE_DEVICES` once, and each thread has its own current device, at first 0.
+It replaces only torch's native calls and NVIDIA's libraries, so torch's Python code runs as it is.
 """
 
 import ctypes
 import importlib
+import itertools
 import json
 import os
 import runpy
+import subprocess
 import sys
 import threading
 import types
@@ -16,8 +19,6 @@ from pathlib import Path
 
 import torch
 
-import disttune
-from tests.cli.job.ops import CONFIG, Sleeper
 from tests.launch import jobs
 
 driver, contexts, _thread = {}, set(), threading.local()
@@ -44,7 +45,21 @@ def gpu_of_a_thread():
         return pool.submit(gpu).result()
 
 
+def gpu_of_a_child(source="", **options):
+    """That of "cuda:0" in a new Python process, which has the stand-in before the command's hooks, as it would CUDA."""
+    source = f"from {__name__} import *\n{source}\nprint(gpu(0))"
+    return subprocess.check_output([sys.executable, "-c", source], text=True, **options).strip()
+
+
+def start_natively():
+    """As CuPy does, or an MPI library with CUDA support."""
+    _visible()
+
+
 def run_op(index=None):
+    import disttune  # not before a child has the stand-in
+    from tests.cli.job.ops import CONFIG, Sleeper
+
     device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
     disttune.AutoTuner.get().choose_one("op", [Sleeper()], CONFIG, [disttune.FakeTensor(torch.float32, device, [2])])
     disttune.init().barrier()
@@ -56,7 +71,8 @@ def show(*values):
 
 
 def _listed():
-    return [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",") if name]
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+    return list(itertools.takewhile(lambda name: name and int(name) < 8, names))
 
 
 def _visible():
@@ -73,21 +89,23 @@ def _current_device():
     return getattr(_thread, "index", 0)
 
 
-def _install():
-    """Below torch's own lazy start, which runs as it is."""
+def _properties(index):
+    return types.SimpleNamespace(name="stand-in", uuid=f"GPU-{gpu(index)}")
+
+
+def install():
     cuda, load = torch.cuda, ctypes.CDLL
     library = types.SimpleNamespace(cuDeviceGetCount=lambda _: 0 if driver else 3)
     ctypes.CDLL = lambda name, *args, **kwargs: library if name == "libcuda.so.1" else load(name, *args, **kwargs)
     torch._C._cuda_init = _visible
     torch._C._cuda_getDeviceCount = lambda: len(_visible())
     torch._C._cuda_setDevice, torch._C._cuda_getDevice = _set_device, _current_device
+    torch._C._accelerator_setDeviceIndex = _set_device
     torch._C._cuda_hasPrimaryContext = lambda index: gpu(index) in contexts
     cuda._cudart, cuda._queued_calls[:] = object(), []
-    cuda._raw_device_count_nvml = lambda: 8
+    cuda._raw_device_count_nvml = lambda: int(os.environ.get("NVML_COUNT", 8))
     cuda.is_current_stream_capturing = lambda: False
-    cuda.get_device_properties = lambda device=None: types.SimpleNamespace(
-        name="stand-in", uuid=f"GPU-{gpu(getattr(device, 'index', device))}"
-    )
+    cuda._get_device_properties = _properties
 
 
 def _start_rank(rank, arguments, variables):
@@ -99,7 +117,9 @@ def _start_rank(rank, arguments, variables):
     with open(f"output{rank}", "w") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
-    _install()
+    install()
+    if "MPI_STARTS_CUDA" in variables:
+        start_natively()
     status = 0
     try:
         if arguments[0] in ("tune", "run"):
@@ -114,8 +134,11 @@ def _start_rank(rank, arguments, variables):
 
 
 def main():
-    for name in ("run", "tune"):
-        importlib.import_module(f"disttune.cli.job.{name}")
+    for name in ("disttune.cli.job.run", "disttune.cli.job.tune", "tests.cli.job.ops"):
+        importlib.import_module(name)
+    Path("site").mkdir(exist_ok=True)
+    Path("site/sitecustomize.py").write_text(f"import {__name__} as module; module.install()")
+    os.environ["PYTHONPATH"] += os.pathsep + os.path.abspath("site")
     outcomes = []
     for arguments, variables in json.loads(Path("jobs.json").read_text()):
         variables["MASTER_PORT"] = str(jobs.free_port())
