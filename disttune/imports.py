@@ -1,4 +1,4 @@
-"""Acting on a module as soon as the program has imported it."""
+"""Acting on a module as soon as the program has imported it, and on the end of torch's process groups."""
 
 import importlib.abc
 import importlib.machinery
@@ -42,3 +42,15 @@ class _Loader(importlib.abc.Loader):
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._then(module)
+
+
+def on_destroying_groups(c10d: Any, action: Callable[[], object]) -> None:
+    """While the default group still exists. The program may hold `destroy_process_group` itself by now."""
+    update = c10d._update_default_pg
+
+    def updated(group: Any) -> None:
+        if group is None and c10d.is_initialized():
+            action()
+        update(group)
+
+    c10d._update_default_pg = updated

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from disttune.imports import ImportWatch
+from disttune.imports import ImportWatch, on_destroying_groups
 
 JOB_VARIABLE = "DISTTUNE_JOB"
 GPU_VARIABLE = "DISTTUNE_GPU"  # tells the children of a rank with one GPU which it is
@@ -87,6 +87,7 @@ def _patch_groups(c10d: ModuleType) -> None:
     for module in holders:
         if "init_process_group" in getattr(module, "__dict__", ()):
             module.init_process_group = _then_share(module.init_process_group)
+    on_destroying_groups(c10d, lambda: job and _worker().leave_group())
 
 
 def _then_share(init_process_group: Callable[..., Any]) -> Callable[..., Any]:

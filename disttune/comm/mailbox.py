@@ -103,6 +103,7 @@ class Mailbox:
         check_every_s = min(1.0, self.timeout_s / 8)
         next_check, say_at = min(_FIRST_PING_S, check_every_s), _SAY_WAITING_AFTER_S
         outer, self._waiting, self._changed_at = self._waiting, watch, time.monotonic()
+        gone: set[int] = set()
         try:
             for waited in self._polls():
                 # Read first: messages that came before an abort or an answer still count.
@@ -112,6 +113,9 @@ class Mailbox:
                     return
                 if cause is not None:
                     raise DistributedError(cause)
+                if ended := gone.intersection(missing):  # found before this poll, which read their last messages
+                    raise DistributedError(f"{name_ranks(ended)} ended while rank {self.rank} was {doing}")
+                gone = set(filter(self.transport.is_gone, missing))
                 for peer in answers.keys() & missing:
                     self._hear(peer, answers[peer], watch, waited)
                 if waited >= next_check:

@@ -23,6 +23,10 @@ class Transport(ABC):
     def poll(self) -> list[tuple[int, bytes]]:
         """What has arrived, with its senders."""
 
+    def is_gone(self, peer: int) -> bool:
+        """Whether its process is known to have ended."""
+        return False
+
     def idle(self, seconds: float) -> None:
         """Pass time between polls. May return early when something arrives."""
         time.sleep(seconds)

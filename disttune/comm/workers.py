@@ -9,17 +9,19 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from disttune.comm.communicator import Communicator
 from disttune.comm.errors import DistributedError
 from disttune.comm.mapping import Mapping
-from disttune.comm.torch_dist import TorchDist
+from disttune.comm.torch_dist import TorchDist, end_with_group
 from disttune.comm.transport import Receipt, Transport
 from disttune.log import describe_error
 
 HEADER = struct.Struct("!QQ")  # of a record: a number, and how many bytes follow
 _WAIT_S = 60.0  # for members that aren't under the command, and so never come
+_IN_USE, _ALIVE = 0, 1  # the bytes of an inbox that are locked
 _ACROSS_HOSTS, _APART = "across hosts", "apart"
 
 
@@ -36,7 +38,8 @@ def connect_workers(folder: str, mapping: Mapping, timeout_s: float) -> Communic
     if place == _APART:
         return None
     if place == _ACROSS_HOSTS:
-        return TorchDist(mapping, timeout_s=timeout_s)
+        end_with_group(comm := TorchDist(mapping, timeout_s=timeout_s))
+        return comm
     return Communicator(FolderTransport(place, mapping.rank, mapping.world_size), mapping, timeout_s)
 
 
@@ -86,6 +89,17 @@ class FolderTransport(Transport):
         self._inboxes = [os.open(os.path.join(folder, str(peer)), flags, 0o600) for peer in range(size)]
         for inbox in self._inboxes:
             weakref.finalize(self, os.close, inbox).atexit = False
+        self._marks = [Path(folder, f"{peer}.started") for peer in range(size)]
+        fcntl.lockf(self._inboxes[rank], fcntl.LOCK_EX, 1, _ALIVE)  # unlike flock's, a forked child doesn't keep it
+        self._marks[rank].touch()
+
+    def is_gone(self, peer: int) -> bool:
+        try:
+            self._marks[peer].stat()
+            fcntl.lockf(self._inboxes[peer], fcntl.LOCK_SH | fcntl.LOCK_NB, 1, _ALIVE)
+        except OSError:
+            return False
+        return True
 
     def send(self, peers: Sequence[int], data: bytes, *, last: bool = False) -> Receipt:
         message = HEADER.pack(self.rank, len(data)) + data
@@ -109,12 +123,12 @@ class FolderTransport(Transport):
     def _locked(self, rank: int) -> Iterator[int]:
         inbox = self._inboxes[rank]
         try:
-            fcntl.lockf(inbox, fcntl.LOCK_EX)
+            fcntl.lockf(inbox, fcntl.LOCK_EX, 1, _IN_USE)
             yield inbox
         except OSError as error:
             raise DistributedError(f"rank {self.rank} can't reach the others: {describe_error(error)}") from error
         finally:
-            fcntl.lockf(inbox, fcntl.LOCK_UN)
+            fcntl.lockf(inbox, fcntl.LOCK_UN, 1, _IN_USE)
 
 
 def read_records(content: bytes) -> Iterator[tuple[int, bytes]]:

@@ -26,9 +26,15 @@ class _History(NamedTuple):
     is_cleared: bool
 
 
+def is_implicit(participant: Participant) -> bool:
+    """The program didn't ask these ranks to tune together, so any of them may stay away, or end."""
+    return participant.scope.session.is_implicit and participant.call.config.comm is None
+
+
 def meets_at_every_call(participant: Participant) -> bool:
     """Under these strategies all ranks make the same calls, and a rank that has its picks may still be needed."""
-    return participant.strategy in _STRICT and len(participant.group) > 1
+    is_strict = participant.strategy in _STRICT and not is_implicit(participant)
+    return len(participant.group) > 1 and (is_strict or participant.lockstep)
 
 
 def join(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None:
@@ -48,12 +54,20 @@ def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None
     call, scope = participant.call, participant.scope
     kind = "collective" if participant.lockstep else participant.strategy.name
     doing = f"tuning {call.op!r} ({kind}, {len(participant.space.current)} dynamic)"
-    rendezvous, current = scope.session.rendezvous(call.config), participant.space.current
     share = call.traits.share_of(call.inputs, call.kwargs)
     # Members from outside the job have read other files, and must still skip the same suspects.
     log, table = scope.session.crashes, scope.state.table
     history = _History(log.notes_on(call), table.only_keeps(call.op))
-    together = rendezvous.summon(doing, (picks, current, share, history, scope.budget.left_s))
+    note = picks, participant.space.current, share, history, scope.budget.left_s
+    if not is_implicit(participant):
+        together = scope.session.rendezvous(call.config).summon(doing, note)
+    elif isinstance(met := _invite(participant, call.op, doing, note), Together):
+        together = met
+    else:  # none of them tunes, so all keep the picks that they have agreed on
+        if None in picks.values():
+            message = "%r is left untuned in this call, because its group didn't meet: %s"
+            scope.notices.warn(("apart", call.op), message, call.op, met.reason)
+        return None
     histories: list[_History] = [theirs for *_, theirs, _ in together.notes]
     log.known.update(*(theirs.deaths for theirs in histories))
     if is_cleared := all(theirs.is_cleared for theirs in histories):
@@ -83,16 +97,30 @@ def _if_all_come(participant: Participant, missing: list[Bucket]) -> Plan | None
     keys = [participant.lookup_key(bucket)[0] for bucket in missing]
     details = " ".join(filter(None, (keys[-1].inputs, keys[-1].options, *keys[-1].runners)))
     doing = f"tuning {call.op!r} at {keys[-1].shapes} ({details})"
-    met: Together | Apart = scope.session.rendezvous(call.config).invite(digest(repr(keys)), doing, scope.budget.left_s)
+    met = _invite(participant, digest(repr(keys)), doing, scope.budget.left_s)
     if isinstance(met, Together):
         return Plan(met.channel, missing, min(met.notes))
-    if scope.session.ranks_of(participant.group):
-        scope.state.stats.of(call.op).tuned_alone += 1
-        scope.notices.warn(("alone", call.op), "rank %d tunes %r alone: %s", participant.rank, call.op, met.reason)
-        return _alone(participant, missing)
+    if scope.session.ranks_of(participant.group) or is_implicit(participant):
+        return go_on_alone(participant, missing, met.reason)
     # These ranks don't leave the block together, so they couldn't come to one pick then.
     participant.give_up(missing, f"its own group didn't meet: {met.reason}", 0, missing)
     return None
+
+
+def _invite(participant: Participant, subject: str, doing: str, note: Any) -> Together | Apart:
+    try:
+        return participant.scope.session.rendezvous(participant.call.config).invite(subject, doing, note)
+    except DistributedError as error:
+        if not is_implicit(participant):
+            raise
+        return Apart(str(error))
+
+
+def go_on_alone(participant: Participant, missing: list[Bucket], reason: str) -> Plan:
+    op, scope = participant.call.op, participant.scope
+    scope.state.stats.of(op).tuned_alone += 1
+    scope.notices.warn(("alone", op), "rank %d tunes %r alone: %s", participant.rank, op, reason)
+    return _alone(participant, missing)
 
 
 def _alone(participant: Participant, missing: list[Bucket]) -> Plan:

@@ -4,12 +4,13 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
-from disttune.comm import Peers
+from disttune.comm import DistributedError, Peers
+from disttune.comm.channel import blame
 from disttune.comm.traffic import Barred, communication_barred, refuse_if_barred
 from disttune.measure import crashes
 from disttune.measure.budget import Deadline
 from disttune.selection.coordinator import OUT_OF_TIME, Coordinator
-from disttune.selection.joining import Plan, join, meets_at_every_call
+from disttune.selection.joining import Plan, go_on_alone, is_implicit, join, meets_at_every_call
 from disttune.selection.participant import Participant
 from disttune.selection.rank_group import RankGroup, UndeclaredCommunication
 from disttune.serving.call import Call, Candidate
@@ -37,15 +38,25 @@ def tune_call(call: Call, scope: Scope) -> bool:
 
     # 2. Join the ranks that tune the rest. The first of them leads phases 3 to 6, and the others do as it asks.
     if (plan := join(participant, picks)) is not None:
-        with _rank_group(participant, plan) as rank_group:
-            if rank_group.leads:
-                _lead(Coordinator(rank_group, participant, Deadline(plan.budget_s)), plan.buckets)
-                rank_group.dismiss()
-            else:
-                rank_group.follow()
+        try:
+            _carry_out(participant, plan)
+        except DistributedError as error:
+            if plan.channel is None or participant.lockstep or not is_implicit(participant):
+                raise
+            left = [bucket for bucket in plan.buckets if participant.settled_pick(bucket) is None]
+            _carry_out(participant, go_on_alone(participant, left, str(error)))
         if participant.lockstep and any(_is_rival(call, participant.settled_pick(bucket)) for bucket in plan.buckets):
             scope.state.agreement.expect_picks([call.op], participant.group)
     return not meets_at_every_call(participant)
+
+
+def _carry_out(participant: Participant, plan: Plan) -> None:
+    with _rank_group(participant, plan) as rank_group:
+        if rank_group.leads:
+            _lead(Coordinator(rank_group, participant, Deadline(plan.budget_s)), plan.buckets)
+            rank_group.dismiss()
+        else:
+            rank_group.follow()
 
 
 def _tune_bucket(coordinator: Coordinator, bucket: Bucket) -> None:
@@ -70,11 +81,11 @@ def _participant_in(call: Call, scope: Scope) -> Participant:
     _check_indexes(call)
     config, state = call.config, scope.state
     strategy = Strategy.MERGE if config.collective else config.distributed_tuning_strategy or scope.settings.strategy
-    if config.collective and len(state.group_of(config)) > 1:
+    if config.collective and len(scope.session.group_of(config)) > 1:
         refuse_if_barred(f"the collective op {call.op!r}")
     if isinstance(config.comm, Peers) and not config.comm.have_met(state.comm):
         config.comm.meet(state.comm)
-    return Participant(call, scope, strategy or Strategy.INDEPENDENT, state.group_of(config))
+    return Participant(call, scope, strategy or Strategy.INDEPENDENT, scope.session.group_of(config))
 
 
 def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
@@ -110,7 +121,10 @@ def _rank_group(participant: Participant, plan: Plan) -> Iterator[RankGroup]:
         with scope.budget.spending(), _working(participant) as barred:
             yield RankGroup(participant, participant.rank, plan.channel, doing, barred)
     except BaseException as error:
-        if plan.channel is not None:  # the others are waiting for this rank, whether or not its caller carries on
+        # The others are waiting for this rank, whether or not its caller carries on.
+        if (channel := plan.channel) is not None and is_implicit(participant):
+            channel.mailbox.abort(channel.members, channel.address, blame(participant.rank, doing, error))
+        elif channel is not None:
             scope.session.abort(doing, error)
         raise
     finally:

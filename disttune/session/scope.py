@@ -31,11 +31,11 @@ class Scope:
 
     @property
     def rank(self) -> int:
-        return (self.session.comm if self.session.comm.world_size > 1 else self.state.comm).rank
+        return self.session.job.rank
 
     @property
     def world_size(self) -> int:
-        return max(self.session.comm.world_size, self.state.comm.world_size)
+        return self.session.job.world_size
 
     def tunes(self, op: str) -> bool:
         return self.settings.tune and op not in self.settings.skip_ops

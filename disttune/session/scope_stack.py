@@ -38,7 +38,7 @@ class ScopeStack:
         path: str | os.PathLike[str] | None,
         *,
         must_be_sound: bool = False,
-        alone: bool = False,
+        implicit: bool = False,
     ) -> Iterator[Scope]:
         if (opener := self.opener) is not None:
             opener()
@@ -49,7 +49,9 @@ class ScopeStack:
                 # Not collective, so that a library may open a block on some ranks of a job that is already tuning.
                 session = tuning
             else:
-                session = Session(self._state, settings.tune, path, tuning, must_be_sound=must_be_sound, alone=alone)
+                session = Session(
+                    self._state, settings.tune, path, tuning, must_be_sound=must_be_sound, implicit=implicit
+                )
                 settings = exits.enter_context(session.opened(settings))
             scope = Scope(self._state, session, settings, outer)
             exits.enter_context(scope.cleanups)

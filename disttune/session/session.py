@@ -55,11 +55,15 @@ class Session:
         outer: "Session | None",
         *,
         must_be_sound: bool = False,
-        alone: bool = False,
+        implicit: bool = False,
     ) -> None:
-        """With `must_be_sound`, a missing, empty or damaged file is an error. `alone` leaves the other ranks out."""
-        self.tunes = tunes
-        self.comm: Communicator = state.comm if (tunes or path is not None) and not alone else Communicator()
+        """With `must_be_sound`, a missing, empty or damaged file is an error.
+
+        `implicit` is for the block that a command opens in one process. Only that block uses an implicit group.
+        """
+        self.tunes, self.is_implicit = tunes, implicit
+        is_collective = (tunes or path is not None) and not (implicit or state.is_implicit)
+        self.comm: Communicator = state.comm if is_collective else Communicator()
         if outer is not None and outer.comm.world_size > 1:
             self.comm = outer.comm
         self.summary: RunSummary = outer.summary if outer else RunSummary()
@@ -71,8 +75,7 @@ class Session:
         self._outer = outer if outer is not None and outer.comm is self.comm else None
         self._writer: CacheWriter | None = None
         self._synced: dict[StorageKey, Entry] = {}
-        self._rendezvous_of: dict[tuple[str, ...], Rendezvous] = {}
-        self._guest_rendezvous: list[Rendezvous] = []
+        self._rendezvous_of: dict[tuple[Communicator, tuple[str, ...]], Rendezvous] = {}
         self._guests: dict[Communicator, Address] = {}
         self._exits = contextlib.ExitStack()
         self._inner_sessions = 0
@@ -106,6 +109,30 @@ class Session:
                     self._salvage(error)
                 raise
 
+    @contextlib.contextmanager
+    def sharing(self) -> Iterator[None]:
+        """Meanwhile, searches are shared with the tuner's implicit group."""
+        comm = self._state.comm
+        self._guests[comm] = ("workers",)
+        rendezvous = self.rendezvous(TuningConfig())
+        try:
+            with comm.mailbox.answering():
+                yield
+        finally:
+            del self._guests[comm]
+            self._rendezvous_of = {key: value for key, value in self._rendezvous_of.items() if key[0] is not comm}
+            with contextlib.suppress(DistributedError):
+                rendezvous.leave()
+
+    @property
+    def job(self) -> Communicator:
+        """The ranks that this block tunes with. They may have met only since it was entered."""
+        is_apart = self._state.is_implicit and not self.is_implicit
+        return self.comm if self.comm.world_size > 1 or is_apart else self._state.comm
+
+    def group_of(self, config: TuningConfig) -> tuple[str, ...]:
+        return self.job.processes if config.comm is None and self.job.world_size == 1 else self._state.group_of(config)
+
     def comm_for(self, config: TuningConfig) -> Communicator:
         """The job's own communicator also knows who has left, so it serves any group that lies within the job."""
         return self.comm if self.ranks_of(self._state.group_of(config)) else self._state.comm_of(config)
@@ -116,15 +143,12 @@ class Session:
         return tuple(sorted(map(processes.index, group))) if set(group) <= set(processes) else ()
 
     def rendezvous(self, config: TuningConfig) -> Rendezvous:
-        group = self._state.group_of(config)
-        if group not in self._rendezvous_of:
-            comm = self.comm_for(config)
+        comm, group = self.comm_for(config), self._state.group_of(config)
+        if (comm, group) not in self._rendezvous_of:
             scope = self._scope if comm is self.comm else self._visit(comm)
             members = sorted(comm.processes.index(process) for process in group)
-            self._rendezvous_of[group] = Rendezvous(comm.mailbox, members, scope, comm.grace_s)
-            if comm is not self.comm:
-                self._guest_rendezvous.append(self._rendezvous_of[group])
-        return self._rendezvous_of[group]
+            self._rendezvous_of[comm, group] = Rendezvous(comm.mailbox, members, scope, comm.grace_s)
+        return self._rendezvous_of[comm, group]
 
     def note_work(self, doing: str | None) -> str | None:
         for comm in self._guests:
@@ -274,8 +298,8 @@ class Session:
         if cause := self._mailbox.abort_cause(self._scope):
             raise DistributedError(cause)
         Rendezvous.turn_away(self._mailbox, self._scope)
-        for rendezvous in self._rendezvous_of.values():
-            if rendezvous in self._guest_rendezvous:
+        for (comm, _), rendezvous in self._rendezvous_of.items():
+            if comm is not self.comm:
                 rendezvous.leave()
             else:
                 rendezvous.turn_away_waiting()

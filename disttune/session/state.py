@@ -40,6 +40,7 @@ class TunerState:
 
     def attach(self, mapping: Mapping, comm: Communicator) -> None:
         self.comm = comm
+        self.is_implicit = False  # whether a command has joined these ranks, and the program never asked for it
         self.group = tuple(comm.processes[rank] for rank in tensor_parallel_group(mapping))
         self.table.invalidate()
 

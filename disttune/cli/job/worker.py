@@ -9,10 +9,11 @@ import threading
 from typing import TYPE_CHECKING
 
 from disttune import startup
+from disttune.cache import CacheError
 from disttune.cli.job.progress import ProgressBar
 from disttune.cli.job.relay import WarningRelay
 from disttune.cli.job.reports import Report
-from disttune.comm import Communicator, Mapping
+from disttune.comm import Communicator, DistributedError, Mapping
 from disttune.comm.communicator import DEFAULT_TIMEOUT_S
 from disttune.comm.workers import connect_workers
 from disttune.log import logger
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _NO_COMMAND = (
     "this process isn't covered by the disttune command that started it, which has ended or is on another host"
 )
-_APART = "the workers don't share their searches, because not all of their process group runs under the command"
+_APART = "the workers don't share their searches, because %s"
 
 # Those of a forked child's ancestors stay here too, since collecting them would close their scopes.
 _workers: dict[int, "Worker"] = {}
@@ -47,7 +48,6 @@ class Worker:
         self.scope: Scope | None = None
         self.misses: MissLog | None = None
         self._comm, self._process = comm, os.getpid()
-        self._shared: Communicator | None = None
         self._alone, self._in_group = contextlib.ExitStack(), contextlib.ExitStack()
         self._lock = threading.RLock()
         _workers[self._process] = self
@@ -75,28 +75,38 @@ class Worker:
         from disttune.tuner import AutoTuner
 
         self.open(tuner := AutoTuner.get())
-        has_own_ranks = tuner.state.comm.world_size > 1 and tuner.state.comm is not self._shared
-        if self.scope is None or has_own_ranks:
+        self.leave_group()
+        state, size, job = tuner.state, dist.get_world_size(), self.job
+        has_no_store = dist.get_backend() in ("fake", "mpi")
+        if self.scope is None or state.comm.world_size > 1 or size == 1 or has_no_store:
             return
-        self._in_group.close()
-        size, job = dist.get_world_size(), self.job
-        if size == 1 or dist.get_backend() in ("fake", "mpi"):  # those have no store
+        try:
+            mapping = Mapping(size, dist.get_rank(), job.tp or max(size // job.pp, 1), job.pp)
+            if (comm := connect_workers(job.folder, mapping, job.timeout or DEFAULT_TIMEOUT_S)) is None:
+                raise DistributedError("not all of their process group runs under the command")
+            state.attach(mapping, comm)
+            # Loading together gives each its own entries, and has them agree on those of collective ops.
+            with self._block(implicit=False) as scope:
+                scope.session.abandon()
+        except (CacheError, DistributedError, ValueError) as error:
+            state.attach(Mapping(), Communicator())
+            logger.warning(_APART, error)
             return
-        mapping = Mapping(size, dist.get_rank(), job.tp or max(size // job.pp, 1), job.pp)
-        if (comm := connect_workers(job.folder, mapping, job.timeout or DEFAULT_TIMEOUT_S)) is None:
-            logger.warning(_APART)
-            return
-        self._shared = comm
-        tuner.state.attach(mapping, comm)
-        self._in_group.callback(tuner.state.attach, Mapping(), Communicator())
-        # An engine stops its workers in any order, so none of them may wait for another to leave.
-        self._in_group.callback(self._enter(self._in_group, alone=False).session.abandon)
+        state.is_implicit = True
+        if job.tunes:
+            self._in_group.enter_context(self.scope.session.sharing())
         if self.misses is not None:
             self.misses.warns = comm.rank == 0
 
+    def leave_group(self) -> None:
+        """Waits for no one, since an engine stops its workers in any order."""
+        self._in_group.close()
+        if self.tuner is not None and self.tuner.state.is_implicit:
+            self.tuner.state.attach(Mapping(), Communicator())
+
     def close(self, workers: list[RunSummary]) -> None:
         """For the command. Collective among its ranks."""
-        self._in_group.close()
+        self.leave_group()
         if self.scope is not None:
             self.scope.session.adopt(workers)
         self._alone.close()
@@ -112,7 +122,7 @@ class Worker:
         if not job.tunes:
             # A server may never reach the list, so each op's first miss is also said at once.
             state.misses = self.misses = MissLog(warns=is_first)
-        self.scope = scope = self._enter(self._alone, alone=comm is None or comm.world_size == 1)
+        self.scope = scope = self._alone.enter_context(self._block(implicit=comm is None or comm.world_size == 1))
         if comm is not None:
             return
         report = Report(job.folder)
@@ -127,15 +137,13 @@ class Worker:
         if not any(isinstance(handler, WarningRelay) for handler in logger.handlers):
             self._alone.enter_context(WarningRelay(Communicator().mailbox))
 
-    def _enter(self, exits: contextlib.ExitStack, *, alone: bool) -> "Scope":
+    def _block(self, *, implicit: bool) -> contextlib.AbstractContextManager["Scope"]:
         from disttune.session.settings import checked_settings
 
         assert self.tuner is not None
         job = self.job
         settings = checked_settings(job.tunes, job.strategy, job.budget, job.skip, job.retune, None, job.strict)
-        return exits.enter_context(
-            self.tuner.scopes.open(settings, job.cache, must_be_sound=not job.tunes, alone=alone)
-        )
+        return self.tuner.scopes.open(settings, job.cache, must_be_sound=not job.tunes, implicit=implicit)
 
     def _leave(self) -> None:
         if os.getpid() == self._process:
