@@ -1,6 +1,7 @@
 """The torch.distributed back end, for gloo and NCCL alike."""
 
 import datetime
+import functools
 import os
 import socket
 import weakref
@@ -13,6 +14,7 @@ from disttune.comm.launcher import LOOPBACK
 from disttune.comm.mapping import Mapping, fit_mapping
 from disttune.comm.store import StoreTransport
 from disttune.comm.transport import Transport
+from disttune.imports import on_destroying_groups
 from disttune.log import describe_error
 
 _made_for: Counter[tuple[int, ...]] = Counter()
@@ -68,7 +70,7 @@ def meet_at_store(host: str, port: int, mapping: Mapping, timeout_s: float, grac
     """Join through the job's store without making a process group, so that the program can still make its own."""
     import torch.distributed as dist
 
-    hosts_store = mapping.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts_store = _hosts_store(mapping.rank)
     try:
         # Left to itself the store listens on every interface.
         listener = socket.create_server((LOOPBACK, port), backlog=1024) if hosts_store and host == LOOPBACK else None
@@ -98,4 +100,31 @@ def _private_transport(store: Any, members: tuple[int, ...], mapping: Mapping, m
     own = dist.PrefixStore(f"disttune/{_made_for[members]}", store.clone())
     transport = StoreTransport(own, mapping.rank, mapping.world_size, may_host_store=may_host_store)
     _keep_serving[transport] = store
+    _watch_groups()
     return transport
+
+
+def _hosts_store(rank: int) -> bool:
+    return rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+@functools.cache
+def _watch_groups() -> None:
+    import torch.distributed as dist
+
+    on_destroying_groups(dist.distributed_c10d, _remove_keys_of_groups)
+
+
+def _remove_keys_of_groups() -> None:
+    """They would have gone with a server that we keep running. The next groups would find old addresses in them."""
+    import torch.distributed as dist
+
+    store = dist.distributed_c10d._get_default_store()
+    if _hosts_store(dist.get_rank()) and _port_of(store) in set(map(_port_of, _keep_serving.values())) - {None}:
+        for key in store.list_keys():
+            if "disttune/" not in key:
+                store.delete_key(key)
+
+
+def _port_of(store: Any) -> int | None:
+    return getattr(getattr(store, "_underlying_non_prefix_store", store), "port", None)
