@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import secrets
 import socket
 import time
 from contextlib import closing, suppress
@@ -34,7 +33,7 @@ def create(path: Path, kind: Kind) -> LockableFile:
     """A new file beside `path`. It stays locked while it is open, which tells others that its writer lives."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        name = beside(path, f"{kind}-{_this_host()}-{os.getpid()}-{secrets.token_hex(4)}")
+        name = beside(path, f"{kind}-{_this_host()}-{os.getpid()}-{os.urandom(4).hex()}")
         file = LockableFile(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND)
         try:
             # A saver may have taken it for abandoned before we could lock it.

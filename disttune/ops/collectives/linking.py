@@ -6,7 +6,6 @@ Nothing has a file name, so a job that is killed leaves nothing behind, and a sm
 import contextlib
 import mmap
 import os
-import secrets
 import socket
 import weakref
 from collections.abc import Callable
@@ -58,7 +57,7 @@ class _Linker:
         return HostLink(self._rank, self._peers, self._memory)
 
     def _from_first_rank(self) -> bytes:
-        token = torch.tensor(list(secrets.token_bytes(_TOKEN_BYTES)), dtype=torch.uint8, device=self._device)
+        token = torch.tensor(list(os.urandom(_TOKEN_BYTES)), dtype=torch.uint8, device=self._device)
         dist.broadcast(token, dist.get_global_rank(self._group, 0), self._group)
         return bytes(token.tolist())
 
