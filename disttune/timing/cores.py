@@ -7,11 +7,23 @@ _SHARES = 3
 
 
 def ranks_on_this_host() -> int:
-    sizes = (os.environ.get(name, "") for name in _LOCAL_SIZE_VARIABLES)
-    return max(next((int(size) for size in sizes if size.isdecimal()), 1), 1)
+    return _first_count(*_LOCAL_SIZE_VARIABLES) or 1
+
+
+def cores_on_this_host() -> int:
+    """Those of the whole job. A rank's affinity can't tell, as it may be the rank's own or shared with the others."""
+    return _first_count("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1
+
+
+def cores_of_rank(shares: int = 1) -> int:
+    return max(min(len(os.sched_getaffinity(0)), shares * cores_on_this_host() // ranks_on_this_host()), 1)
 
 
 def compile_threads() -> int:
     """More than this rank's share of the host, so that a rank with slow compilations gets the others' idle cores."""
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(allowed, _SHARES * (os.cpu_count() or 1) // ranks_on_this_host()), 1)
+    return cores_of_rank(_SHARES)
+
+
+def _first_count(*variables: str) -> int:
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdecimal()), 0)

@@ -8,7 +8,7 @@ import pytest
 
 from disttune.timing import compiling
 from disttune.timing.compiling import compiling_in_place, first_launches
-from disttune.timing.cores import compile_threads
+from disttune.timing.cores import compile_threads, cores_of_rank
 
 triton = pytest.importorskip("triton")
 
@@ -118,7 +118,17 @@ def test_it_stops_when_told_but_not_before_one_result(kernel):
 
 @pytest.mark.parametrize(("ranks", "allowed", "share"), [("1", 16, 16), ("8", 16, 6), ("2", 1, 1), ("64", 16, 1)])
 def test_ranks_share_the_cores(monkeypatch, ranks, allowed, share):
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE", raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)))
     assert compile_threads() == share
+
+
+@pytest.mark.parametrize(("allowed", "threads"), [(16, 12), (4, 4)], ids=["unbound", "bound"])
+def test_ranks_divide_the_cores_that_slurm_granted(monkeypatch, allowed, threads):
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "16")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr("os.cpu_count", lambda: 128)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)))
+    assert (cores_of_rank(), compile_threads()) == (4, threads)

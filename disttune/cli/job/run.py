@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import signal
+import threading
 import time
 
 from disttune.cache import CacheError, read_stored
@@ -10,6 +12,7 @@ from disttune.cli.job.lifecycle import cause_of, covering, hand_down, has_tuner,
 from disttune.cli.job.misses import account_of, list_misses, misses_in
 from disttune.cli.job.reports import read_misses
 from disttune.cli.job.script import await_threads, await_workers, flush_streams, run_script
+from disttune.cli.job.signals import TerminationWatch
 from disttune.cli.job.worker import Worker
 from disttune.cli.options import RunOptions
 from disttune.cli.terminal import refuse, say
@@ -48,31 +51,44 @@ def _load(worker: Worker) -> None:
 
 
 def _serve(options: RunOptions, comm: Communicator, worker: Worker) -> int:
+    listing = threading.Lock()
+
+    def on_termination(_: int) -> None:
+        if listing.acquire(blocking=False):
+            _list_misses(options, comm, worker, has_failed=True)
+        remove_folder(worker.job)
+
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        TerminationWatch(on_termination).start()
     cause = None
     try:
         run_script(options)
-        await_threads()
-        if comm.world_size == 1:
-            await_workers()
+        await_threads() if comm.world_size > 1 else await_workers()
     except BaseException as error:
         cause = cause_of(error, comm, options.script)
         say(cause.text)
     worker.close([])
-    misses = list(read_misses(worker.job.folder))
-    if worker.tuner is not None and worker.misses is not None:
-        worker.tuner.state.misses = None
-        misses += misses_in(worker.misses, worker.tuner.state.explainer)
-    account = account_of(misses, has_failed=cause is not None)
-    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks
-        list_misses(comm.mailbox, account, options.script)
+    listing.acquire()  # if SIGTERM came first, this waits for the end
+    has_missed = _list_misses(options, comm, worker, has_failed=cause is not None)
     if cause is None:
-        return int(options.strict and bool(account.misses))  # the script has caught the error
+        return int(options.strict and has_missed)  # the script has caught the error
     if comm.world_size > 1 and comm.mailbox.transport.can_abort_job:  # MPI would leave the others waiting
         remove_folder(worker.job)
         flush_streams()
         time.sleep(0.1)  # the launcher drops output that it hasn't forwarded
         comm.mailbox.transport.abort_job(cause.status)
     return cause.status
+
+
+def _list_misses(options: RunOptions, comm: Communicator, worker: Worker, *, has_failed: bool) -> bool:
+    misses = list(read_misses(worker.job.folder))
+    if worker.tuner is not None and worker.misses is not None:
+        worker.tuner.state.misses = None
+        misses += misses_in(worker.misses, worker.tuner.state.explainer)
+    account = account_of(misses, has_failed=has_failed)
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks
+        list_misses(comm.mailbox, account, options.script)
+    return bool(account.misses)
 
 
 def _exists(path: str) -> bool:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import multiprocessing
 import os
 import runpy
 import sys
@@ -23,7 +22,8 @@ def run_script(options: ScriptOptions) -> None:
     # Not runpy's public calls, which take `__main__` away while the script's threads and exit hooks need it.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = [options.path or "-m", *options.script_arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(options.path)) if options.path else os.getcwd())
+    if not sys.flags.safe_path:  # in place of the folder that Python added for the command
+        sys.path[0] = os.path.dirname(os.path.realpath(options.path)) if options.path else os.getcwd()
     process, error = os.getpid(), None
     try:
         if options.path is None:
@@ -60,9 +60,8 @@ def await_threads() -> None:
 
 def await_workers() -> None:
     """As Python does when a script ends. The exit hooks come too, since they are how an engine stops its workers."""
-    if multiprocessing.active_children():
-        await_threads()
-        atexit._run_exitfuncs()
+    await_threads()
+    atexit._run_exitfuncs()
 
 
 def script_traceback(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, 
 from disttune.cli.job.relay import WarningRelay
 from disttune.cli.job.reports import read_summaries
 from disttune.cli.job.script import await_workers, run_script
-from disttune.cli.job.shutdown import Shutdown
+from disttune.cli.job.shutdown import Cause, Shutdown
 from disttune.cli.job.signals import SignalWatch
 from disttune.cli.job.summary import print_summary
 from disttune.cli.job.worker import Worker
@@ -20,6 +20,7 @@ from disttune.log import logger
 from disttune.session.summary import RunSummary
 
 _FOR_WORKERS = ("strategy", "budget", "skip", "retune", "isolate", "quiet", "timeout")
+_SAVED = "the finished entries are saved in {}"
 
 
 def tune(options: TuneOptions) -> int:
@@ -59,7 +60,7 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
                 comm.barrier()
                 return 1
             with signals.raising():
-                run_script(options)
+                cause = _run_script(options, comm)
                 open_now(worker)  # to save what the workers have tuned
                 if comm.world_size == 1:
                     await_workers()
@@ -70,18 +71,35 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
             launch_notes.left_behind(Path(worker.job.cache).resolve())  # removes the empty ones of killed workers
         except BaseException as error:
             shutdown.fail(cause_of(error, comm, options.script))
+    if cause is not None:
+        if summary.tuned:
+            say(_SAVED.format(options.cache))
+        return cause.status
     if comm.rank == 0:
         _conclude(summary, options, max(comm.world_size, processes))
     return 0
 
 
+def _run_script(options: TuneOptions, comm: Communicator) -> Cause | None:
+    """A lone process that fails has no peer to unblock, so it goes on to end in the ordinary way."""
+    try:
+        run_script(options)
+    except (Exception, SystemExit) as error:
+        if comm.world_size > 1:
+            raise
+        say((cause := cause_of(error, comm, options.script)).text)
+        return cause
+    return None
+
+
 def _share_cores(comm: Communicator) -> None:
     """As torchrun does: otherwise each rank's thread pool takes every core, and times the others' spinning."""
-    neighbours = int(os.environ["LOCAL_WORLD_SIZE"]) if comm.world_size > 1 else 1
-    if neighbours > 1 and "OMP_NUM_THREADS" not in os.environ:
+    if comm.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         import torch
 
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // neighbours)))
+        from disttune.timing.cores import cores_of_rank
+
+        torch.set_num_threads(min(torch.get_num_threads(), cores_of_rank()))
 
 
 def _finalize(worker: Worker, cache: str) -> str:
@@ -97,7 +115,7 @@ def _finalize(worker: Worker, cache: str) -> str:
     except CacheError as error:
         return f"{error}; the finished entries stay in the journal beside it"
     summaries += [scope.session.summary for scope in scopes[:1]]
-    return f"the finished entries are saved in {cache}" if any(summary.tuned for summary in summaries) else ""
+    return _SAVED.format(cache) if any(summary.tuned for summary in summaries) else ""
 
 
 def _conclude(summary: RunSummary, options: TuneOptions, processes: int) -> None:
@@ -105,8 +123,10 @@ def _conclude(summary: RunSummary, options: TuneOptions, processes: int) -> None
         but = " other than those skipped" if options.skip else ""
         say(f"nothing to tune: {options.script} called no tunable op{but}")
     elif not options.quiet:
+        from disttune.timing.cores import cores_on_this_host
+
         print_summary(summary, options.cache, processes)
-        ranks, cores = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.cpu_count() or 1
+        ranks, cores = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), cores_on_this_host()
         if ranks > cores and any(
             summary.entries[storage_key].environment.device.startswith("cpu") for storage_key in summary.tuned
         ):
