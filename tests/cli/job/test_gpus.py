@@ -208,7 +208,7 @@ assert torch.cuda.is_available() and torch.cuda.device_count() == 1
 torch.cuda.set_device(0)
 assert not driver_has_started() and os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"
 with torch.cuda.stream(torch.cuda.Stream()):
-    compiled = torch.compile(lambda x: x + torch.cuda.device_count(), backend="eager", fullgraph=True)
+    compiled = torch.compile(lambda x: x + torch.cuda.is_available(), backend="eager", fullgraph=True)
     print("@", compiled(torch.ones(1, device="cuda")).item(), os.environ["CUDA_VISIBLE_DEVICES"], "@")
 """
 
