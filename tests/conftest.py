@@ -73,10 +73,12 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def real_clock_afterwards():
-    """`Clock.take` leaves the scripted clock in the host timer."""
+    """`Clock.take` leaves the scripted clock in place."""
     yield
     if (host := sys.modules.get("disttune.timing.host")) is not None:
         host.perf_counter_ns = time.perf_counter_ns
+    if (scheduler := sys.modules.get("disttune.selection.scheduler")) is not None:
+        scheduler.time = time
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ Listener = Callable[[Address, int, Any], None]
 _MESSAGE, _PING, _PONG, _ABORT, _DEADLOCK = range(5)
 _OWN_CODE = "running the program's own code"
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 50e-6, 0.01
-_ANSWER_EVERY_S = 0.05
+_ANSWER_EVERY_S, _PROMPTLY_S = 0.05, 0.002
 _FIRST_PING_S = 0.25
 _SAY_WAITING_AFTER_S = 60.0
 _ABORT_DELIVERY_S = 0.5
@@ -50,6 +50,7 @@ class Mailbox:
         self._serials = itertools.count()
         self._changed_at = time.monotonic()
         self._answering = False
+        self._answer_every_s = _ANSWER_EVERY_S
 
     def send(self, peers: Iterable[int], address: Address, body: Any, *, last: bool = False) -> Receipt:
         return self._send(peers, _MESSAGE, address, body, last)
@@ -157,10 +158,19 @@ class Mailbox:
             stop.set()
             thread.join(self.timeout_s)
 
+    @contextlib.contextmanager
+    def answering_promptly(self) -> Iterator[bool]:
+        """Yields whether a thread answers at all. Not for a time of measuring, which it would disturb."""
+        self._answer_every_s = _PROMPTLY_S
+        try:
+            yield self._answering
+        finally:
+            self._answer_every_s = _ANSWER_EVERY_S
+
     def _answer_until(self, stop: threading.Event) -> None:
         # A broken transport is reported by this rank's next wait.
         with contextlib.suppress(DistributedError):
-            while not stop.wait(min(_ANSWER_EVERY_S, self.timeout_s / 16)):
+            while not stop.wait(min(self._answer_every_s, self.timeout_s / 16)):
                 if self._waiting is None:
                     self.poll()
 

@@ -162,7 +162,7 @@ class BucketEvaluator(Evaluator):
     def _is_isolating(self) -> bool:
         return self._isolated is not None and self._isolated.is_isolating
 
-    def _launch_first(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
+    def _launch_first(self, candidates: Iterable[Candidate], deadline: Deadline) -> None:
         if self._lockstep:  # every rank must launch the same ones, in the same order
             results = {candidate: self._make_ready(candidate) for candidate in candidates}
         else:

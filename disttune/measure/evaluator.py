@@ -1,6 +1,7 @@
 """Compiles, launches, times and checks candidates on one rank. A race reaches measurement only through this."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from disttune.measure.budget import Deadline
@@ -36,6 +37,10 @@ class Evaluator:
         self._launch_first([candidate for candidate in candidates if candidate not in self._warmed], Deadline(limit_s))
         return FirstLaunches({c: self._warmed[c] for c in candidates if c in self._warmed}, self._launcher.graph)
 
+    def warm_each(self, candidates: Iterator[Candidate]) -> None:
+        """As `warm`, but it asks for the next candidate only when it can start on it."""
+        self._launch_first((candidate for candidate in candidates if candidate not in self._warmed), Deadline(math.inf))
+
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
         self._note(f"timing {self._subject}")
         return self._launcher.sample(batch, graph)
@@ -54,7 +59,7 @@ class Evaluator:
     def close(self) -> None:
         self._launcher.close()
 
-    def _launch_first(self, candidates: Sequence[Candidate], deadline: Deadline) -> None:
+    def _launch_first(self, candidates: Iterable[Candidate], deadline: Deadline) -> None:
         self._warmed.update(first_launches(candidates, self._make_ready, deadline.passed))
 
     def _make_ready(self, candidate: Candidate) -> Failure | None:

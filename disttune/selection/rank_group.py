@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from disttune.comm import Channel
 from disttune.comm.traffic import Barred
+from disttune.comm.work_queue import WorkQueue
 
 Reply = TypeVar("Reply")
 
@@ -23,6 +24,7 @@ class RankGroup:
         self.ranks = channel.members if channel else (rank,)
         self.leads = rank == self.ranks[0]
         self._member = member
+        self.queue = member.queue = None if channel is None else WorkQueue(channel, doing)
         self._channel = channel
         self._doing = doing
         self._barred = barred or Barred()

@@ -3,8 +3,9 @@
 import math
 import random
 import statistics
+import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from disttune.measure.budget import Deadline
@@ -20,6 +21,28 @@ FINALISTS = 3
 _SCREENING_SHARE = 0.75  # of what is left of the budget
 _CHALLENGE_BELOW = 0.85  # of the leader's time
 _CHALLENGES = 2
+_WORTH_A_MESSAGE_S = 0.05  # as the mean time of a first launch
+
+
+def warm_share(member: Member[Any], kept: list[Candidate], new: list[Candidate]) -> list[Candidate]:
+    """If the `new` prove slow, the rest of them go in the group's queue. Returns those that this rank has taken."""
+    taken: list[Candidate] = []
+
+    def taking() -> Iterator[Candidate]:
+        assert member.queue is not None
+        started = time.monotonic()
+        for count, candidate in enumerate(new, 1):
+            taken.append(candidate)
+            yield candidate
+            if time.monotonic() - started > _WORTH_A_MESSAGE_S * (count + 1):
+                for pulled in member.queue.items(new[count:]):
+                    taken.append(pulled)
+                    yield pulled
+                return
+
+    member.warm(kept, math.inf)
+    member.evaluator.warm_each(taking())
+    return taken
 
 
 def screen(member: Member[Any], share: Sequence[Candidate], banned: Banned, limit_s: float, top_k: int) -> Screening:
@@ -64,10 +87,11 @@ class ParallelScheduler:
         if len(dealt) <= FINALISTS:
             self._finals.enter(self._timed_by)
             return
-        shares, winner = self._deal(dealt), None
+        new, winner = self._deal(dealt), None
         if self._finals.deadline.left_s == math.inf:
             # No rank times while another still compiles or loads, on cores or a GPU that they may share.
-            self._rank_group.ask(Member.warm, {rank: (share, math.inf) for rank, share in shares.items()})
+            self._warm(self._shares(dealt), new)
+        shares = self._shares(dealt)
         while True:
             dropped_before = self._finals.dropped
             self._screen(shares)
@@ -89,7 +113,8 @@ class ParallelScheduler:
                 break
             winner = self._promote(challengers)
 
-    def _deal(self, candidates: list[Candidate]) -> dict[int, list[Candidate]]:
+    def _deal(self, candidates: list[Candidate]) -> set[Candidate]:
+        """Give an owner to those that have none, and return them."""
         kept = {c: self._owners[c] for c in candidates if self._owners.get(c) in self._timed_by[c]}
         load = Counter(kept.values())
         # A space is usually a product, so dealing in order would give one rank all that are slow to compile.
@@ -97,10 +122,25 @@ class ParallelScheduler:
             if candidate not in kept:
                 self._owners[candidate] = min(self._timed_by[candidate], key=load.__getitem__)
                 load[self._owners[candidate]] += 1
+        return set(candidates) - kept.keys()
+
+    def _shares(self, candidates: list[Candidate]) -> dict[int, list[Candidate]]:
         shares = defaultdict(list)
         for candidate in candidates:
             shares[self._owners[candidate]].append(candidate)
         return shares
+
+    def _warm(self, shares: dict[int, list[Candidate]], new: set[Candidate]) -> None:
+        """Only a `new` candidate may move to another rank: the others are compiled where they are."""
+        assert self._rank_group.queue is not None
+        with self._rank_group.queue.served(lambda rank, candidate: rank in self._timed_by[candidate]) as is_served:
+            movable = new if is_served else set()
+            orders = {
+                rank: ([c for c in share if c not in movable], [c for c in share if c in movable])
+                for rank, share in shares.items()
+            }
+            for rank, taken in self._rank_group.ask(warm_share, orders).items():
+                self._owners.update(dict.fromkeys(taken, rank))
 
     def _screen(self, shares: dict[int, list[Candidate]]) -> None:
         limit_s = self._finals.deadline.left_s * _SCREENING_SHARE

@@ -6,8 +6,9 @@ compiled the kernel.
 
 import contextlib
 import hashlib
+import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ class _Deferred(BaseException):
 
 
 def first_launches(
-    items: Sequence[Item],
+    items: Iterable[Item],
     launch: Callable[[Item], Result],
     should_stop: Callable[[], bool] = lambda: False,
     family: Callable[[Item], Hashable] = lambda item: None,
@@ -43,17 +44,23 @@ def first_launches(
 ) -> dict[Item, Result]:
     """`launch` each item, or as many as `should_stop` allows, and at least one.
 
+    An iterator is asked for an item only while a thread is free, since other ranks may be taking from it too.
+
     Abandoning a launch could leave a buffer that it keeps half filled. So unless a family is `stateless`, its launches
     are abandoned only after one has compiled and kept no device memory, and no longer once one has kept some.
     """
-    threads = min(compile_threads(), _MAX_THREADS, len(items))
+    given, more = (items, None) if isinstance(items, Sequence) else ((), iter(items))
+    threads = min(compile_threads(), _MAX_THREADS, len(given) or _MAX_THREADS)
     compiler, results = _Compiler(threads), dict[Item, Result]()
-    ready = deque((item, 0) for item in items)
+    ready = deque((item, 0) for item in given)
     waiting: list[tuple[Future[Any], Item, int]] = []
     keeps_nothing = set(stateless)
     allocated = _allocated_bytes()
     try:
-        while (ready or waiting) and not (results and should_stop()):
+        while (ready or waiting or more) and not (results and should_stop()):
+            if more and not ready and sum(not future.done() for future, *_ in waiting) < threads:
+                ready.extend((item, 0) for item in itertools.islice(more, 1))
+                more = more if ready else None
             if not ready:
                 done, _ = wait([future for future, *_ in waiting], _CHECK_EVERY_S, FIRST_COMPLETED)
                 ready.extend((item, deferrals) for future, item, deferrals in waiting if future in done)

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.ranks.scripted import scripted_timer
@@ -5,5 +7,5 @@ from tests.ranks.scripted import scripted_timer
 
 @pytest.fixture(autouse=True)
 def _scripted_timer():
-    with scripted_timer():
+    with scripted_timer(time):  # which the simulation makes virtual
         yield

@@ -88,7 +88,7 @@ class _Rank:
         self._is_victim = node.rank == schedule.victim
         self._rng = random.Random(f"{schedule.seed} {node.rank}")
         self._phase, self._steps = "joining", 0
-        self._broken = set()
+        self._broken, self._compiled = set(), set()
 
     def run(self, path):
         schedule, node, tuner = self._schedule, self._node, AutoTuner()
@@ -132,10 +132,14 @@ class _Rank:
         pick = Pick(tactic, entry.tuning_id, entry.evidence.ranks, has_run, launches)
         self._schedule.picks[self._node.rank, name] = pick
         self._broken.clear()
+        self._compiled.clear()
 
     def _launch(self, tactic, strategy):
         schedule = self._schedule
         self._node.on_step()
+        if schedule.seed % 4 == 1 and strategy == "parallel" and tactic not in self._compiled:
+            self._compiled.add(tactic)
+            self._node.work(self._rng.choice([0.01, 0.2]) * TIMEOUT_S)  # so that the ranks use their queue
         if self._is_victim and schedule.fault == "slowness" and self._is_due():
             self._node.work(schedule.seconds)
         if self._is_victim and schedule.fault == "failing tactic" and tactic % 3 == schedule.step % 3 and tactic >= 0:

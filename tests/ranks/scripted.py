@@ -2,6 +2,8 @@
 
 import threading
 from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -18,15 +20,21 @@ class _Clock(threading.local):
 
 
 _clock = _Clock()
+_STOPPED = SimpleNamespace(monotonic=lambda: 0.0)
 
 
 def spend(ms):
     _clock.ns += int(1e6 * ms)
 
 
-def scripted_timer():
-    """The host timer reads the scripted clock, so that the machine's load can't decide a race."""
-    return mock.patch("disttune.timing.host.perf_counter_ns", lambda: _clock.ns)
+@contextmanager
+def scripted_timer(scheduler_time=_STOPPED):
+    """The host timer reads the scripted clock, so that the machine's load can't decide a race, or move a share."""
+    with (
+        mock.patch("disttune.timing.host.perf_counter_ns", lambda: _clock.ns),
+        mock.patch("disttune.selection.scheduler.time", scheduler_time),
+    ):
+        yield
 
 
 class Op(TunableRunner):

@@ -1,6 +1,7 @@
 """What goes wrong between the ranks of other tuners."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -196,6 +197,18 @@ def test_the_fastest_tactic_fails_on_one_rank_only_and_wins_nowhere(ranks, strat
         return pick, [(failure.tactic, failure.rank) for failure in op.entries()[0].evidence.failures]
 
     assert ranks.run(body) == [(8, [(4, 3)])] * 4
+
+
+def test_ranks_that_all_use_the_queue_launch_every_candidate_and_agree(ranks):
+    def body(job):
+        job.start()
+        op = Op(favouring(17, 40))
+        with mock.patch("disttune.selection.scheduler._WORTH_A_MESSAGE_S", -1), autotune(strategy="parallel"):
+            return op.pick(), set(op.launches) - {-1}
+
+    picks, launched = zip(*ranks.run(body), strict=True)
+    assert picks == (17,) * 4 and set().union(*launched) == set(range(40))
+    assert sum(map(len, launched)) == 40 + 3 * 3
 
 
 @pytest.mark.parametrize("strategy", ["merge", "parallel"])

@@ -26,7 +26,7 @@ def kernel(monkeypatch):
     )
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=device))
     monkeypatch.setattr(compiling, "compile_threads", lambda: 4)
-    state = SimpleNamespace(threads={}, meeting=None)
+    state = SimpleNamespace(threads={}, meeting=None, finished=[])
 
     def compile_kernel(source, **_):
         (n,) = source.constants.values()
@@ -36,6 +36,7 @@ def kernel(monkeypatch):
             state.meeting.wait(30)
         if n == 13:
             raise ValueError("unlucky")
+        state.finished.append(n)
         return f"binary {n}"
 
     monkeypatch.setattr(triton.compiler, "compile", compile_kernel)
@@ -60,6 +61,18 @@ def test_all_but_the_first_compile_at_the_same_time(kernel):
     assert first_launches(range(5), kernel.launch) == {n: f"binary {n}" for n in range(5)}
     assert [n for n, thread in kernel.threads.items() if thread == "MainThread"] == [0]
     assert kernel.launch(3) == "binary 3"
+
+
+def test_an_iterator_is_asked_only_while_a_thread_is_free(kernel):
+    kernel.meeting, unfinished = threading.Barrier(4), []
+
+    def items():
+        for n in range(9):
+            unfinished.append(n - len(kernel.finished))
+            yield n
+
+    assert first_launches(items(), kernel.launch) == {n: f"binary {n}" for n in range(9)}
+    assert max(unfinished) == 3
 
 
 def test_a_failed_compilation_is_that_launch_s_own_error(kernel):

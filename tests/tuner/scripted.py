@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -37,8 +38,10 @@ class Clock:
 
     @classmethod
     def install(cls, assign=setattr):
+        from disttune.selection import scheduler
         from disttune.timing import host
 
+        assign(scheduler, "time", SimpleNamespace(monotonic=lambda: cls.now_ns / 1e9))
         assign(host, "perf_counter_ns", lambda: cls.now_ns)
 
 

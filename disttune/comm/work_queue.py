@@ -1,0 +1,61 @@
+"""Work that ranks put in and take out while each goes at its own pace."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from disttune.comm.channel import Channel
+from disttune.comm.mailbox import Address
+
+
+class WorkQueue:
+    """The channel's leader holds the items, and answers from a thread while it works on its own."""
+
+    def __init__(self, channel: Channel, doing: str) -> None:
+        self._mailbox, self._leader, self._doing = channel.mailbox, channel.members[0], doing
+        self._requests, self._replies = (*channel.address, "requests"), (*channel.address, "replies")
+        self._lock = threading.Lock()
+        self._items: list[Any] = []
+        self._may_take: Callable[[int, Any], bool]
+
+    @contextlib.contextmanager
+    def served(self, may_take: Callable[[int, Any], bool]) -> Iterator[bool]:
+        """For the leader, as long as any member may call `items`. Yields whether it has a thread to answer from."""
+        self._may_take = may_take
+        self._mailbox.listen(self._requests, self._answer)
+        try:
+            with self._mailbox.answering_promptly() as can_answer:
+                yield can_answer
+        finally:
+            self._mailbox.forget(self._requests)
+            del self._may_take  # it may refer to the caller, in a cycle
+
+    def items(self, put: Sequence[Any]) -> Iterator[Any]:
+        """Put items in, and then take one at a time until none is left for this rank. So none of its own is lost."""
+        while taken := self._exchange(put):
+            put = ()
+            yield taken[0]
+
+    def _exchange(self, put: Sequence[Any]) -> list[Any]:
+        if self._mailbox.rank == self._leader:
+            return self._take(self._leader, put)
+        replies: list[tuple[int, list[Any]]] = []
+
+        def pending() -> list[int]:
+            replies.extend(self._mailbox.take(self._replies))
+            return [] if replies else [self._leader]
+
+        self._mailbox.send([self._leader], self._requests, put)
+        # The leader answers even while it waits for this rank, so that is no deadlock.
+        self._mailbox.wait(self._replies, pending, self._doing, gives_up=True)
+        return replies[0][1]
+
+    def _answer(self, address: Address, sender: int, put: Sequence[Any]) -> None:
+        self._mailbox.send([sender], self._replies, self._take(sender, put))
+
+    def _take(self, rank: int, put: Sequence[Any]) -> list[Any]:
+        with self._lock:
+            self._items += put
+            index = next((index for index, item in enumerate(self._items) if self._may_take(rank, item)), None)
+            return [] if index is None else [self._items.pop(index)]
