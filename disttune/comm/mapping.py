@@ -43,6 +43,12 @@ def tensor_parallel_group(mapping: Mapping) -> range:
     return range(first, first + mapping.tp_size)
 
 
+def earlier_stages(mapping: Mapping) -> range:
+    """The ranks that have this one's place in the stages before its own."""
+    stage = mapping.rank // mapping.tp_size % mapping.pp_size
+    return range(mapping.rank - stage * mapping.tp_size, mapping.rank, mapping.tp_size)
+
+
 def fit_mapping(mapping: Mapping, rank: int, size: int, *, whole_job: bool) -> Mapping:
     """The mapping among a communicator's own members. A part of the job is one group."""
     if (mapping.rank, mapping.world_size) == (rank, size):

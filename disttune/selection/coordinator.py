@@ -42,6 +42,15 @@ class Coordinator:
         self._rank_group, self.participant, self.deadline = rank_group, participant, deadline
         self._deals = participant.strategy is DistributedTuningStrategy.PARALLEL and len(rank_group.ranks) > 1
 
+    def adopt_from_earlier_stages(self, buckets: Sequence[Bucket]) -> None:
+        """They count as loaded entries, so every rank checks them before it keeps them."""
+        participant, op = self.participant, self.participant.call.op
+        if participant.call.config.collective or participant.strategy is DistributedTuningStrategy.INDEPENDENT:
+            return
+        lookup_keys = list(map(participant.lookup_key, buckets))
+        if entries := participant.scope.session.stages.tuned_earlier(lookup_keys, f"tuning {op!r}"):
+            self._rank_group.ask_all(Participant.adopt, entries)
+
     def open(self, bucket: Bucket) -> OpenBucket | None:
         """None if the bucket is pinned, or has been given up."""
         started = time.monotonic()

@@ -199,7 +199,7 @@ class Participant(Member[BucketEvaluator]):
         return self.scope.take_inner_entries()
 
     def adopt(self, entries: list[Entry]) -> None:
-        """Ops inside tactics are tuned by each rank alone. The group then takes one entry for each."""
+        """Entries that other ranks have made in this block: for ops inside tactics, or in an earlier stage."""
         self._state.table.put(entries)
         self.scope.fresh.update(entry.tuning_id for entry in entries)
 

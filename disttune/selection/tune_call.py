@@ -65,7 +65,7 @@ def _tune_bucket(coordinator: Coordinator, bucket: Bucket) -> None:
     if (opened := coordinator.open(bucket)) is None:
         return
 
-    # 4. Reuse a pick that some of the ranks have already.
+    # 4. Reuse a pick that some of the ranks have already, or that an earlier pipeline stage has just made.
     if coordinator.reuse(opened):
         return
 
@@ -92,6 +92,7 @@ def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
     participant = coordinator.participant
     call, state = participant.call, participant.scope.state
     progress = state.progress if len(state.ops_in_progress) == 1 else no_progress  # not for an op inside a tactic
+    coordinator.adopt_from_earlier_stages(buckets)
     earlier = {bucket: participant.entry_at(participant.lookup_key(bucket)) for bucket in buckets}
     try:
         for position, bucket in enumerate(buckets):

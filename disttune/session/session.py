@@ -30,6 +30,7 @@ from disttune.serving.profiling_cache import read_existing
 from disttune.serving.table import lookup_key_of
 from disttune.session.lone_picks import LonePicks
 from disttune.session.settings import Settings, joint_settings
+from disttune.session.stages import Stages
 from disttune.session.state import TunerState
 from disttune.session.summary import RunSummary
 from disttune.spec import FALLBACK, TuningConfig
@@ -89,6 +90,8 @@ class Session:
             self._outer._inner_sessions += 1
             self._scope = (*self._outer._scope, "inner", self._outer._inner_sessions)
         self._channel = Channel(self._mailbox, self._ranks, (*self._scope, "world"))
+        earlier = state.earlier_stages if self.comm is state.comm else ()
+        self.stages = Stages(self._mailbox, self._scope, earlier, self.summary)
 
     @contextlib.contextmanager
     def opened(self, wishes: Settings) -> Iterator[Settings]:

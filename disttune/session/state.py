@@ -5,7 +5,7 @@ from typing import Any
 
 from disttune.cache.launch_notes import Note
 from disttune.comm import Communicator, Peers
-from disttune.comm.mapping import Mapping, tensor_parallel_group
+from disttune.comm.mapping import Mapping, earlier_stages, tensor_parallel_group
 from disttune.log import Notices
 from disttune.serving.call import Call
 from disttune.serving.lookup import Lookup
@@ -42,6 +42,7 @@ class TunerState:
         self.comm = comm
         self.is_implicit = False  # whether a command has joined these ranks, and the program never asked for it
         self.group = tuple(comm.processes[rank] for rank in tensor_parallel_group(mapping))
+        self.earlier_stages = earlier_stages(mapping)
         self.table.invalidate()
 
     def agreed(
