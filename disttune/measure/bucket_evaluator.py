@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from disttune.cache import encode_tactic
+from disttune.kernels import Launched
 from disttune.measure import crashes
 from disttune.measure.budget import Deadline
 from disttune.measure.check import BucketCheck
@@ -99,6 +100,9 @@ class BucketEvaluator(Evaluator):
         """Run a pick once in this process, which will serve it."""
         self._note(f"in the first launch of {candidate} for {self._subject}")
         return self._local.run_once(candidate)
+
+    def launched_by(self, candidate: Candidate) -> Launched:
+        return self._local.launched_by(candidate)
 
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> FirstLaunches:
         if self._may_skip_first_launches and limit_s == math.inf:

@@ -11,6 +11,7 @@ import torch
 from disttune.cache import decode_tactic
 from disttune.comm import DistributedError
 from disttune.isolation import watched
+from disttune.kernels import Launched, unrecorded
 from disttune.log import describe_error
 from disttune.measure import crashes
 from disttune.measure.reports import CheckResult, Failure, name_any_of
@@ -89,6 +90,7 @@ class LocalLauncher:
         self._prepared: set[str] = set()
         self._has_started = False
         self._has_run: set[Candidate] = set()
+        self._kernels: dict[Candidate, Launched] = {}
         self._verifier: tuple[Candidate, Verifier] | None = None  # with its reference
 
     @property
@@ -187,6 +189,12 @@ class LocalLauncher:
         coverage = error.coverage if isinstance(error, VerificationError) else 0
         return CheckResult(None if error is None else self._failure(error), coverage=coverage)
 
+    def launched_by(self, candidate: Candidate) -> Launched:
+        """The Triton kernels of its first launch and of its checks, which are also made at the bucket's other sizes."""
+        if candidate not in self._kernels and not self._spec.lockstep and self._obstacle() is None:
+            self._first_launch(candidate, self._untimed)
+        return self._kernels.get(candidate, {})
+
     def close(self) -> None:
         try:
             self.guard.release()
@@ -230,10 +238,11 @@ class LocalLauncher:
             guard.release()
 
     def _run_on(self, candidate: Candidate, arguments: Arguments, others: Mapping[int, Any]) -> Any:
-        if arguments is self._arguments:
-            return self._launch(candidate)()
-        runner = self._spec.traits.with_arguments(others) or self._spec.runners[candidate.runner]
-        return self._bound(runner, candidate, arguments)()
+        with unrecorded(self._kernels.setdefault(candidate, {})):
+            if arguments is self._arguments:
+                return self._launch(candidate)()
+            runner = self._spec.traits.with_arguments(others) or self._spec.runners[candidate.runner]
+            return self._bound(runner, candidate, arguments)()
 
     def _launch(self, candidate: Candidate) -> Launch:
         if candidate not in self._launches:
@@ -294,7 +303,8 @@ class LocalLauncher:
             if failure := self._obstacle():
                 return failure
             try:
-                error = timer.first_launch(launch, self._before())
+                with unrecorded(self._kernels.setdefault(candidate, {})):
+                    error = timer.first_launch(launch, self._before())
             except Exception:
                 raise
             except BaseException:  # abandoned for a compilation, perhaps after a write

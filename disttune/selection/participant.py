@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 
+from disttune import kernels
 from disttune.cache import Entry, decode_tactic
 from disttune.isolation import stop_idle_worker
 from disttune.measure import crashes
@@ -15,6 +16,7 @@ from disttune.serving.call import Call, Candidate, LookupKey, listing_digest
 from disttune.serving.lookup import is_unchecked
 from disttune.serving.relisting import TacticTypeError
 from disttune.session.scope import Scope
+from disttune.session.shipping import pick_of
 from disttune.spec import DistributedTuningStrategy
 from disttune.spec.identity import digest
 from disttune.spec.space import Bucket
@@ -103,6 +105,7 @@ class Participant(Member[BucketEvaluator]):
                 self._pins.fail(self._lookup_key, failure)
                 return False
             table.already_run.add(mark)
+        kernels.record_pick(self._launched_by(pinned), None)
         self.close()
         self._pins.accept(self._lookup_key, self.group if self.lockstep else ())
         return True
@@ -162,9 +165,10 @@ class Participant(Member[BucketEvaluator]):
 
     def keep(self) -> None:
         """The open bucket's entry stands."""
-        self.close()
         entry = self.entry_at(self._lookup_key)
         assert entry is not None
+        kernels.record_pick(self._launched_by(self.call.picked_in(entry)), pick_of(entry))
+        self.close()
         # Lookups take the newest entry, which may be one that this rank once tuned for itself.
         served = self._state.table.find(self._lookup_key) or entry
         if served is not entry or (self.rounding and entry.round_up_to != self.rounding):
@@ -182,6 +186,7 @@ class Participant(Member[BucketEvaluator]):
         if keeps_own:
             self.keep()
             return self.scope.take_inner_entries()
+        launched = self._launched_by(outcome.winner)
         self.close()
         key, environment, group_size = self._lookup_key
         entry = Entry(
@@ -189,6 +194,7 @@ class Participant(Member[BucketEvaluator]):
             self.call.runner_versions, outcome.candidates, outcome.strategy, outcome.complete, self.rounding,
             outcome.tuned_at_us, outcome.tuning_id, outcome.parts, outcome.evidence,
         )  # fmt: skip
+        kernels.record_pick(launched, pick_of(entry))
         self._state.table.put([entry])
         self._state.table.already_run.add((self._lookup_key, outcome.winner.text))
         if journals:
@@ -221,6 +227,9 @@ class Participant(Member[BucketEvaluator]):
             self._stats.samples += evaluator.samples
             with contextlib.suppress(*((Exception,) if quietly else ())):
                 evaluator.close()
+
+    def _launched_by(self, pick: Candidate) -> kernels.Launched:
+        return self._evaluator.launched_by(pick) if self._evaluator is not None and kernels.is_recording() else {}
 
     def _isolation(self) -> Isolation | None:
         timeout_s = self.call.config.timeout_s or self._state.isolate_s or crashes.isolation_s()

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
+from disttune import kernels
 from disttune.comm import DistributedError, Peers
 from disttune.comm.channel import blame
 from disttune.comm.traffic import Barred, communication_barred, refuse_if_barred
@@ -151,6 +152,7 @@ def _working(participant: Participant) -> Iterator[Barred | None]:
             ),
             device_loss_first(),
             apart_from_caller(participant.call.device),
+            kernels.unrecorded(),
             barring as barred,
         ):
             try:
