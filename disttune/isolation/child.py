@@ -55,9 +55,14 @@ def install(host: Host, torch_state: dict[str, Any], build: Callable[..., Any], 
     for device_type, dtype in torch_state["autocast"].items():
         host.modes.enter_context(torch.autocast(device_type, dtype))
     host.modes.enter_context(torch.set_grad_enabled(torch_state["grad"]))
-    if torch_state["allocator"] is not None:
-        host.modes.enter_context(allocator.using(torch_state["allocator"]))
+    if torch_state["has_allocator"]:
+        host.modes.enter_context(allocator.using(_allocate_scratch))
     host.subject = build(*arguments)
+
+
+def _allocate_scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    """In place of the caller's allocator, which may not pickle: Inductor leaves one that holds its kernels."""
+    return torch.empty(size, dtype=torch.int8, device="cuda" if torch.cuda.is_initialized() else "cpu")
 
 
 def read_torch_state() -> dict[str, Any]:
@@ -72,7 +77,7 @@ def read_torch_state() -> dict[str, Any]:
         },
         "grad": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
-        "allocator": allocator.current(),
+        "has_allocator": allocator.current() is not None,
     }
 
 

@@ -225,18 +225,19 @@ def test_the_current_stream_arrives_as_the_current_one_and_another_as_another(mo
     assert other is again and other.priority == -1 and other.cuda_stream not in (side.cuda_stream, theirs.cuda_stream)
 
 
-def test_tritons_allocator_is_the_callers_until_the_search_ends():
+def test_triton_has_an_allocator_while_the_caller_has_one_even_if_that_cannot_be_sent():
     triton = pytest.importorskip("triton")
 
     def allocate():
         from triton.runtime._allocation import _allocator
 
-        return _allocator.get()(16, 8, None)
+        return _allocator.get()(16, 8, None).nbytes
 
     def with_allocator():
-        triton.set_allocator(lambda size, alignment, stream: size + alignment)
+        sizes = (size for size in ())  # a generator can't be pickled
+        triton.set_allocator(lambda size, alignment, stream: next(sizes))
         return in_worker(allocate)
 
-    assert contextvars.Context().run(with_allocator) == 24
+    assert contextvars.Context().run(with_allocator) == 16
     with pytest.raises(RuntimeError, match="no allocator was set"):
         contextvars.Context().run(in_worker, allocate)
