@@ -13,6 +13,7 @@ from disttune.imports import ImportWatch, on_destroying_groups
 
 JOB_VARIABLE = "DISTTUNE_JOB"
 GPU_VARIABLE = "DISTTUNE_GPU"  # tells the children of a rank with one GPU which it is
+KERNELS_VARIABLE = "DISTTUNE_KERNELS"
 
 
 class Job(NamedTuple):
@@ -33,6 +34,7 @@ class Job(NamedTuple):
     tp: int | None = None
     pp: int = 1
     timeout: float | None = None
+    kernels: str | None = None
 
 
 job: Job | None = None
@@ -40,6 +42,8 @@ job: Job | None = None
 
 def stand_by() -> None:
     """On the import of disttune."""
+    if folder := os.environ.get(KERNELS_VARIABLE):
+        _kernels().use(folder)
     if JOB_VARIABLE in os.environ:
         take_part(Job(**json.loads(os.environ[JOB_VARIABLE])))
         if GPU_VARIABLE in os.environ:
@@ -57,6 +61,10 @@ def take_part(described: Job) -> None:
         _switch().install()
     else:
         _switch().uninstall()  # or a cache with Triton picks would turn the takeover on
+    if job.kernels is not None and job.tunes:
+        _kernels().recorder_of(job.kernels, job.cache)
+    elif job.kernels is not None:
+        _kernels().use(job.kernels)
     _watch_groups()
 
 
@@ -71,6 +79,10 @@ def _inherit_gpu(_: ModuleType) -> None:
 
 def _worker() -> Any:
     return importlib.import_module("disttune.cli.job.worker").this_process()
+
+
+def _kernels() -> ModuleType:
+    return importlib.import_module("disttune.kernels")
 
 
 def _switch() -> ModuleType:

@@ -21,6 +21,7 @@ _GROUPS = {
     "comm/test_schedules.py": "untimed",
     "integrations/triton_takeover": "interpreter",
     "integrations/tunable": "untimed",
+    "kernels": "commands",
     "launch": "commands",
     "launch/cluster": "cluster",
     "search": "untimed",

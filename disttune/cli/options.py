@@ -22,6 +22,7 @@ class ScriptOptions:
     flags: list[str]  # as they were typed
     path: str | None  # None for a module
     cache: str
+    kernels: str | None
     triton: bool
     gpus: str | None
 
@@ -69,6 +70,7 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     add("--isolate", metavar="SECONDS", type=seconds, help="run candidates in a worker, with this limit on a launch")
     add("--backend", choices=BACKENDS, help="how the ranks talk (default: as the launcher suggests)")
     add("--skip", metavar="OP", action="append", default=[], help="don't tune this op; may be repeated")
+    add("--kernels", metavar="DIR", type=_folder, help="store the compiled Triton kernels that serving needs here")
     add("--retune", action="store_true", help="tune again what the cache has already")
     add("--quiet", action="store_true", help="show only warnings and errors")
     add("-n", dest="ranks", metavar="RANKS", type=count, default=1, help="start this many local ranks")
@@ -78,6 +80,7 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
 def parse_run_options(arguments: Sequence[str], prog: str) -> RunOptions:
     parser = _script_parser(prog, "Run a script with the picks of a cache file, and tune nothing.")
     parser.add_argument("--strict", action="store_true", help="fail on a call that the cache has no pick for")
+    parser.add_argument("--kernels", metavar="DIR", type=_folder, help="load compiled kernels that tune stored here")
     return _parse(parser, arguments, RunOptions)
 
 
@@ -110,6 +113,13 @@ def _parse(parser: Parser, arguments: Sequence[str], kind: type[Options]) -> Opt
     if not cache or cache.endswith(".py") or (path and os.path.exists(cache) and os.path.samefile(cache, path)):
         raise UsageError(f"--cache needs the path of a JSON file, not {cache!r}")
     return kind(command[0], command[1:], flags, path, **parsed)
+
+
+def _folder(text: str) -> str:
+    """Absolute, since the script may change its directory."""
+    if not text or text.endswith(".py"):
+        raise argparse.ArgumentTypeError(f"needs the path of a folder, not {text!r}")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _find_script(name: str) -> str:

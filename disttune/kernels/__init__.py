@@ -3,7 +3,16 @@
 from disttune.kernels.claims import Pick
 from disttune.kernels.folder import KernelFolder
 from disttune.kernels.loading import use
-from disttune.kernels.recorder import Launched, Recorder, is_recording, record, record_pick, recording, unrecorded
+from disttune.kernels.recorder import (
+    Launched,
+    Recorder,
+    is_recording,
+    record,
+    record_pick,
+    recorder_of,
+    recording,
+    unrecorded,
+)
 
 __all__ = [
     "KernelFolder",
@@ -13,6 +22,7 @@ __all__ = [
     "is_recording",
     "record",
     "record_pick",
+    "recorder_of",
     "recording",
     "unrecorded",
     "use",

@@ -64,13 +64,13 @@ class Claim(NamedTuple):
         stack, source, cache, pick = json.loads(data)
         return cls(stack, source and Source(*source), cache, pick and Pick(*pick))
 
-    def has_ended(self, stacks: set[str], cache: str | None, picks: Mapping[str, Pick]) -> bool:
-        """`picks` are those in the file `cache` now. On other `stacks`, the same path may hold other source code."""
+    def has_ended(self, cache: str | None, picks: Mapping[str, Pick], *, is_our_stack: bool) -> bool:
+        """`picks` are those in the file `cache` now. On another stack, the same path may hold other source code."""
         if self.pick is not None and self.cache == cache:
             now = picks.get(self.pick.entry, self.pick)
             if now.tactic != self.pick.tactic and now.tuned_at_us > self.pick.tuned_at_us:
                 return True
-        return self.source is not None and self.stack in stacks and self.source.is_edited()
+        return self.source is not None and is_our_stack and self.source.is_edited()
 
 
 def digest(text: str) -> str:

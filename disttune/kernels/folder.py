@@ -95,6 +95,9 @@ class KernelFolder:
                 stacks.append(dict(_manifest_in(place)["stack"]))
         return stacks
 
+    def count_kernels(self) -> int:
+        return sum((place / _MANIFEST).exists() and not any(place.glob("*.so")) for place in self._places())
+
     def obstacle(self, *, writes: bool) -> str | None:
         """Why it can't be used, if it can't. For a writer it is created."""
         try:

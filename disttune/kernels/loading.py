@@ -1,22 +1,19 @@
 """Giving Triton the binaries in the folders that this process was told to use."""
 
-import contextlib
 import ctypes
 import functools
 import os
 from pathlib import Path
 
-from disttune import startup
-from disttune.kernels.claims import digest
+from disttune.kernels import facts
 from disttune.kernels.folder import DamageError, KernelFolder
-from disttune.log import Notices, logger
+from disttune.log import logger
 from disttune.triton_internals import cache_manager
 
 _AS_USUAL = "Triton compiles as usual"
 
 _folders: dict[Path, KernelFolder] = {}
 _filled: set[Path] = set()
-_notices = Notices()
 
 
 def use(path: str | os.PathLike[str], *, fills: bool = False) -> KernelFolder:
@@ -32,18 +29,8 @@ def use(path: str | os.PathLike[str], *, fills: bool = False) -> KernelFolder:
 
 
 def say_once(folder: KernelFolder, topic: str, message: str) -> None:
-    """Under a command, once for the command's process and all its workers."""
-    if not _notices.is_new(name := f"{topic} {folder.path}"):
-        return
-    _notices.said(name)
-    if startup.job is not None:
-        try:
-            Path(startup.job.folder, f"{digest(name)}.said").touch(exist_ok=False)
-        except FileExistsError:
-            return
-        except OSError:  # the command has ended
-            pass
-    logger.warning("%s", message)
+    if facts.note(f"{topic} {folder.path}"):
+        logger.warning("%s", message)
 
 
 @functools.cache
@@ -63,7 +50,7 @@ def _find(key: str, name: str) -> dict[str, str] | None:
             say_once(folder, "damage", f"{damage}, so {_AS_USUAL}. disttune tune --kernels repairs the folder")
     if not _filled and (cache_manager.is_module(name) or cache_manager.has_driver()):
         for folder in lacking:
-            if _notices.is_new(f"miss {folder.path}"):  # finding the reason reads every manifest
+            if not facts.is_noted(f"miss {folder.path}"):  # finding the reason reads every manifest
                 say_once(folder, "miss", _why_it_lacks(folder, name.partition(".")[0]))
     return None
 
@@ -81,9 +68,7 @@ def _can_load(folder: KernelFolder, path: str) -> bool:
 def _why_it_lacks(folder: KernelFolder, name: str) -> str:
     if (obstacle := folder.obstacle(writes=False)) is not None:
         return f"{obstacle}. {_AS_USUAL}"
-    ours, stacks = cache_manager.stack(), []
-    with contextlib.suppress(OSError):
-        stacks = folder.stacks()
+    ours, stacks = cache_manager.stack(), folder.stacks()
     differences = ({part: stack.get(part) for part in ours if stack.get(part) != ours[part]} for stack in stacks)
     if theirs := min(differences, key=len, default=None):
         parts = "; ".join(f"{part} {value}, not {ours[part]}" for part, value in theirs.items())

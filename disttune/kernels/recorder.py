@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 
+from disttune.kernels import facts
 from disttune.kernels.claims import Claim, Pick, Source, digest
 from disttune.kernels.loading import say_once, use
 from disttune.log import describe_error
@@ -27,9 +28,13 @@ class Recorder:
     def __init__(self, path: str | os.PathLike[str], cache: str | os.PathLike[str] | None) -> None:
         self.folder = use(path, fills=True)
         self.cache = None if cache is None else os.path.realpath(os.path.expanduser(cache))
-        self.has_failed = False
         self._keys: set[str] = set()
         self._stacks: set[str] = set()
+        _watch_launches()
+
+    @property
+    def has_failed(self) -> bool:
+        return facts.is_noted(f"write {self.folder.path}")
 
     def add_launched(self, kernel: CompiledKernel) -> None:
         """The program launches a pick's kernel because it is the pick, so that is no further reason to keep it."""
@@ -39,21 +44,30 @@ class Recorder:
     def add(self, kernel: CompiledKernel, pick: Pick | None) -> None:
         self._keys.add(cache_manager.key_of(kernel))
         with self._surviving():
-            stack, definition = cache_manager.stack(), cache_manager.definition_of(kernel)
+            stack, definition = self._add_driver(), cache_manager.definition_of(kernel)
             claim = Claim(digest(repr(stack)), definition and Source.of(definition), self.cache, pick)
-            if claim.stack not in self._stacks:
-                for binary in cache_manager.driver_binaries():
-                    self.folder.add(binary, stack, Claim())
-                self._stacks.add(claim.stack)
             for binary in cache_manager.binaries_of(kernel):
                 self.folder.add(binary, stack, claim)
 
-    def prune(self, read_picks: Callable[[str], Iterable[Pick]]) -> None:
-        """Once the cache is saved."""
+    def finish(self, read_picks: Callable[[str], Iterable[Pick]]) -> None:
+        """Once the cache is saved, remove what has been superseded."""
         with self._surviving():
+            if cache_manager.has_driver():  # a library may ask it about the GPU, and launch nothing
+                self._add_driver()
             picks = {} if self.cache is None else {pick.entry: pick for pick in read_picks(self.cache)}
-            stacks = self._stacks
-            self.folder.prune(lambda claim: claim.has_ended(stacks, self.cache, picks))
+            self.folder.prune(
+                lambda claim: claim.has_ended(self.cache, picks, is_our_stack=facts.is_noted(claim.stack))
+            )
+
+    def _add_driver(self) -> dict[str, str]:
+        """Returns the stack."""
+        stack = cache_manager.stack()
+        if (name := digest(repr(stack))) not in self._stacks:
+            for binary in cache_manager.driver_binaries():
+                self.folder.add(binary, stack, Claim())
+            self._stacks.add(name)
+            facts.note(name)
+        return stack
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -61,7 +75,6 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            self.has_failed = True
             say_once(self.folder, "write", f"{self.folder.path} is left incomplete: {describe_error(error)}")
 
 
@@ -69,12 +82,18 @@ class Recorder:
 def recording(path: str | os.PathLike[str], cache: str | os.PathLike[str] | None) -> Iterator[Recorder]:
     """For all threads. `cache` is the file that the picks go to."""
     recorder = Recorder(path, cache)
-    _watch_launches()
     _recorders.append(recorder)
     try:
         yield recorder
     finally:
         _recorders.remove(recorder)
+
+
+@functools.cache
+def recorder_of(path: str, cache: str) -> Recorder:
+    """As `recording`, for the rest of the process."""
+    _recorders.append(recorder := Recorder(path, cache))
+    return recorder
 
 
 def is_recording() -> bool:

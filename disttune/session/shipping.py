@@ -8,6 +8,8 @@ from disttune import kernels
 from disttune.cache import Entry, read_stored, tactic_text
 from disttune.kernels.claims import digest
 
+AnyPath = str | os.PathLike[str]
+
 
 def pick_of(entry: Entry) -> kernels.Pick:
     tactic = entry.runner, entry.runner_versions, tactic_text(entry.tactic)
@@ -19,10 +21,18 @@ def stored_picks(cache: str) -> list[kernels.Pick]:
 
 
 @contextlib.contextmanager
-def shipping(folder: str | os.PathLike[str], cache: str | os.PathLike[str] | None) -> Iterator[kernels.Recorder]:
-    """Goes around a block that tunes, so that it sees the block's last races, and the file as it was saved."""
-    process = os.getpid()
-    with kernels.recording(folder, cache) as recorder:
-        yield recorder
-    if os.getpid() == process:
-        recorder.prune(stored_picks)
+def shipping(folder: AnyPath | None, cache: AnyPath | None, *, tunes: bool) -> Iterator[str | None]:
+    """Goes around a block, so that it sees the last races and the saved file. Yields why it can't store, if so."""
+    if folder is None:
+        yield None
+    elif not tunes:
+        kernels.use(folder)
+        yield None
+    elif obstacle := kernels.KernelFolder(folder).obstacle(writes=True):
+        yield obstacle
+    else:
+        process = os.getpid()  # a forked child may unwind through here
+        with kernels.recording(folder, cache) as recorder:
+            yield None
+        if os.getpid() == process:
+            recorder.finish(stored_picks)

@@ -21,7 +21,7 @@ from disttune.imports import ImportWatch
 CompiledKernel = Any
 Finder = Callable[[str, str], dict[str, str] | None]  # from a key and a name, to the path of each file
 
-_COMPILER, _BUILD = "triton.compiler.compiler", "triton.runtime.build"
+_COMPILER, _BUILD, _DRIVER = "triton.compiler.compiler", "triton.runtime.build", "triton.runtime.driver"
 _SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[0]
 _UTILS = f"cuda_utils{_SUFFIX}"
 
@@ -164,7 +164,7 @@ def definition_of(kernel: CompiledKernel) -> Definition | None:
 
 def has_driver() -> bool:
     """A process that only compiles has none, and must not start CUDA to get one."""
-    return _drivers()._active is not None
+    return _DRIVER in sys.modules and _drivers()._active is not None
 
 
 def stack() -> dict[str, str]:
@@ -182,4 +182,4 @@ def stack() -> dict[str, str]:
 
 
 def _drivers() -> Any:
-    return sys.modules["triton.runtime.driver"].driver
+    return sys.modules[_DRIVER].driver

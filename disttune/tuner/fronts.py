@@ -4,11 +4,13 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
+from disttune.cache import CacheError
 from disttune.comm import Communicator, connect
 from disttune.comm.communicator import DEFAULT_TIMEOUT_S
 from disttune.comm.gpus import bind_gpu
 from disttune.log import logger
 from disttune.session.settings import checked_settings
+from disttune.session.shipping import shipping
 from disttune.spec import DistributedTuningStrategy
 from disttune.tuner.autotuner import CACHE_VARIABLE, AutoTuner
 
@@ -26,6 +28,7 @@ def autotune(
     retune: bool = False,
     tuning_buckets: Iterable[int] | None = None,
     strict: bool = False,
+    kernels: str | os.PathLike[str] | None = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> Iterator[None]:
     """A context manager that tunes the ops that are called in its block, on any thread.
@@ -41,6 +44,8 @@ def autotune(
         retune: Measure each bucket again, once, unless it is pinned.
         tuning_buckets: Sizes to tune in place of the ops' own buckets. A call's size rounds up to one of them.
         strict: Raise a `RuntimeError` on a miss, instead of running the fallback.
+        kernels: A folder of compiled Triton kernels, which the process loads from now on in place of compiling them.
+            A block that tunes also stores there the kernels that it launches, and those of its picks.
         cache: Another name for `cache_path`.
 
     >>> @disttune.tunable(tactics=["mul", "add"])
@@ -56,10 +61,13 @@ def autotune(
     if cache is not None and cache_path is not None:
         raise TypeError("autotune takes cache_path or cache, not both")
     path = cache if cache_path is None else cache_path
-    if path is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
-        raise TypeError(f"cache_path must be a path, not {path!r}")
+    for name, given in (("cache_path", path), ("kernels", kernels)):
+        if given is not None and not (isinstance(given, str | os.PathLike) and os.fspath(given)):
+            raise TypeError(f"{name} must be a path, not {given!r}")
     settings = checked_settings(tune_mode, strategy, budget_s, skip_ops, retune, tuning_buckets, strict)
-    with AutoTuner.get().scopes.open(settings, path):
+    with shipping(kernels, path, tunes=settings.tune) as obstacle, AutoTuner.get().scopes.open(settings, path):
+        if obstacle is not None:  # in here, so that the other ranks hear of it
+            raise CacheError(obstacle)
         yield
 
 

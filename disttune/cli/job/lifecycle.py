@@ -13,13 +13,14 @@ from typing import Any
 
 from disttune import startup
 from disttune.cache import CacheError
+from disttune.cache.text import one_line
 from disttune.cli.job import child_site
 from disttune.cli.job.script import script_traceback, source_of
 from disttune.cli.job.shutdown import Cause, interruption
 from disttune.cli.job.signals import Interrupted
 from disttune.cli.job.worker import Worker
 from disttune.cli.options import ScriptOptions
-from disttune.cli.terminal import UsageError
+from disttune.cli.terminal import UsageError, say
 from disttune.collector import lasting_imports
 from disttune.comm import Communicator, DistributedError
 from disttune.comm.bootstrap import torchrun_variables
@@ -54,7 +55,7 @@ def covering(options: ScriptOptions, comm: Communicator, **settings: Any) -> Ite
     except OSError as error:
         raise UsageError(f"the command needs a temporary folder, so set TMPDIR to one ({error})") from error
     cache = os.path.abspath(os.path.expanduser(options.cache))
-    job = startup.Job(folder, sys.prefix, cache, options.triton, **settings)
+    job = startup.Job(folder, sys.prefix, cache, options.triton, kernels=options.kernels, **settings)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*child_site.__path__, os.environ.get("PYTHONPATH")]))
     hand_down(job)
     try:
@@ -70,6 +71,13 @@ def hand_down(job: startup.Job) -> None:
 
 def remove_folder(job: startup.Job) -> None:
     shutil.rmtree(job.folder, ignore_errors=True)
+
+
+def refuse_together(comm: Communicator, message: str) -> int:
+    if comm.rank == 0:
+        say(one_line(message))
+    comm.barrier()
+    return 1
 
 
 def has_tuner() -> bool:

@@ -7,8 +7,16 @@ import threading
 import time
 
 from disttune.cache import CacheError, read_stored
-from disttune.cache.text import one_line
-from disttune.cli.job.lifecycle import cause_of, covering, hand_down, has_tuner, join_job, open_now, remove_folder
+from disttune.cli.job.lifecycle import (
+    cause_of,
+    covering,
+    hand_down,
+    has_tuner,
+    join_job,
+    open_now,
+    refuse_together,
+    remove_folder,
+)
 from disttune.cli.job.misses import account_of, list_misses, misses_in
 from disttune.cli.job.reports import read_misses
 from disttune.cli.job.script import await_threads, await_workers, flush_streams, run_script
@@ -17,6 +25,7 @@ from disttune.cli.job.worker import Worker
 from disttune.cli.options import RunOptions
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
+from disttune.kernels import KernelFolder
 
 
 def run(options: RunOptions) -> int:
@@ -25,7 +34,10 @@ def run(options: RunOptions) -> int:
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
     if not comm.broadcast(_exists(options.cache)):  # only rank 0's host needs it
-        return _refuse_together(comm, f"{options.cache}: no such cache file. Make one with disttune tune")
+        return refuse_together(comm, f"{options.cache}: no such cache file. Make one with disttune tune")
+    # Another host that lacks the folder only says so, and compiles.
+    if options.kernels and (obstacle := comm.broadcast(KernelFolder(options.kernels).obstacle(writes=False))):
+        return refuse_together(comm, f"{obstacle}. Make one with disttune tune --kernels")
     if has_tuner():
         from disttune.tuner import AutoTuner
 
@@ -34,7 +46,7 @@ def run(options: RunOptions) -> int:
         try:
             _load(worker)
         except CacheError as error:  # on every rank
-            return _refuse_together(comm, str(error))
+            return refuse_together(comm, str(error))
         except DistributedError as error:
             return refuse(str(error))
         return _serve(options, comm, worker)
@@ -97,10 +109,3 @@ def _exists(path: str) -> bool:
     except OSError as error:
         return not isinstance(error, FileNotFoundError)  # reading it names any other cause
     return True
-
-
-def _refuse_together(comm: Communicator, message: str) -> int:
-    if comm.rank == 0:
-        say(one_line(message))
-    comm.barrier()
-    return 1

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from disttune.cache import CacheError, check_writable, launch_notes, save_entries
-from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, open_now, remove_folder
+from disttune.cache.text import counted
+from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, open_now, refuse_together, remove_folder
 from disttune.cli.job.relay import WarningRelay
 from disttune.cli.job.reports import read_summaries
 from disttune.cli.job.script import await_workers, run_script
@@ -16,7 +17,9 @@ from disttune.cli.job.worker import Worker
 from disttune.cli.options import TuneOptions
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
+from disttune.kernels import KernelFolder, recorder_of
 from disttune.log import logger
+from disttune.session.shipping import stored_picks
 from disttune.session.summary import RunSummary
 
 _FOR_WORKERS = ("strategy", "budget", "skip", "retune", "isolate", "quiet", "timeout")
@@ -34,6 +37,9 @@ def tune(options: TuneOptions) -> int:
         )
     except (DistributedError, CacheError, ValueError) as error:
         return refuse(str(error))
+    if options.kernels and any(obstacles := comm.allgather(KernelFolder(options.kernels).obstacle(writes=True))):
+        rank = next(rank for rank, obstacle in enumerate(obstacles) if obstacle)
+        return refuse_together(comm, f"{obstacles[rank]}{f' (on rank {rank})' if rank else ''}")
     _share_cores(comm)
     if not options.quiet:
         logger.setLevel(logging.INFO)
@@ -77,7 +83,17 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
         return cause.status
     if comm.rank == 0:
         _conclude(summary, options, max(comm.world_size, processes))
-    return 0
+    return 0 if options.kernels is None else _finish_kernels(options.kernels, worker, comm)
+
+
+def _finish_kernels(folder: str, worker: Worker, comm: Communicator) -> int:
+    """A build that goes on to ship an incomplete folder should fail."""
+    recorder = recorder_of(folder, worker.job.cache)
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        recorder.finish(stored_picks)
+    if comm.rank == 0 and not (worker.job.quiet or recorder.has_failed):
+        say(f"{folder} has {counted(recorder.folder.count_kernels(), 'compiled kernel')}")
+    return int(recorder.has_failed)
 
 
 def _run_script(options: TuneOptions, comm: Communicator) -> Cause | None:
