@@ -27,9 +27,11 @@ class Source(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, definition: Definition) -> "Source":
+    def of(cls, definition: Definition) -> "Source | None":
+        """None if the file doesn't have them even now, as when a library generates its kernels' text."""
         path, line, text = definition
-        return cls(os.path.abspath(path), line, text.count("\n"), digest(text))
+        source = cls(os.path.abspath(path), line, text.count("\n"), digest(text))
+        return None if source.is_edited() else source
 
     def is_edited(self) -> bool:
         """A file that is missing may exist on another machine."""

@@ -60,9 +60,9 @@ class KernelFolder:
             raise DamageError(f"{place / _MANIFEST} is damaged") from error
         return {file: str(path) for file, path in paths.items()}
 
-    def add(self, binary: Binary, stack: dict[str, str], claim: Claim) -> None:
+    def add(self, binary: Binary, claim: Claim) -> None:
         """A sound copy that is there already stays, and a damaged one is replaced."""
-        key, name, files = binary
+        key, name, files, stack = binary
         place = self._place(key, name)
         with self._locked(fcntl.LOCK_SH):
             place.mkdir(parents=True, exist_ok=True)

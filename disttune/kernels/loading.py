@@ -51,7 +51,7 @@ def _find(key: str, name: str) -> dict[str, str] | None:
     if not _filled and (cache_manager.is_module(name) or cache_manager.has_driver()):
         for folder in lacking:
             if not facts.is_noted(f"miss {folder.path}"):  # finding the reason reads every manifest
-                say_once(folder, "miss", _why_it_lacks(folder, name.partition(".")[0]))
+                say_once(folder, "miss", _why_it_lacks(folder, name))
     return None
 
 
@@ -68,8 +68,9 @@ def _can_load(folder: KernelFolder, path: str) -> bool:
 def _why_it_lacks(folder: KernelFolder, name: str) -> str:
     if (obstacle := folder.obstacle(writes=False)) is not None:
         return f"{obstacle}. {_AS_USUAL}"
-    ours, stacks = cache_manager.stack(), folder.stacks()
-    differences = ({part: stack.get(part) for part in ours if stack.get(part) != ours[part]} for stack in stacks)
+    ours, name = cache_manager.stack_for(name), name.partition(".")[0]
+    alike = (stack for stack in folder.stacks() if stack.keys() == ours.keys())  # of kernels, or of modules
+    differences = ({part: stack[part] for part in ours if stack[part] != ours[part]} for stack in alike)
     if theirs := min(differences, key=len, default=None):
         parts = "; ".join(f"{part} {value}, not {ours[part]}" for part, value in theirs.items())
         return f"the kernels in {folder.path} were built for another stack ({parts}), so {_AS_USUAL}"

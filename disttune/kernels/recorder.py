@@ -29,7 +29,6 @@ class Recorder:
         self.folder = use(path, fills=True)
         self.cache = None if cache is None else os.path.realpath(os.path.expanduser(cache))
         self._keys: set[str] = set()
-        self._stacks: set[str] = set()
         _watch_launches()
 
     @property
@@ -42,32 +41,29 @@ class Recorder:
             self.add(kernel, None)
 
     def add(self, kernel: CompiledKernel, pick: Pick | None) -> None:
-        self._keys.add(cache_manager.key_of(kernel))
         with self._surviving():
-            stack, definition = self._add_driver(), cache_manager.definition_of(kernel)
-            claim = Claim(digest(repr(stack)), definition and Source.of(definition), self.cache, pick)
-            for binary in cache_manager.binaries_of(kernel):
-                self.folder.add(binary, stack, claim)
+            is_first = not self._keys
+            self._keys.add(cache_manager.key_of(kernel))
+            binaries, definition = cache_manager.binaries_of(kernel), cache_manager.definition_of(kernel)
+            claim = Claim(digest(repr(binaries[-1].stack)), definition and Source.of(definition), self.cache, pick)
+            facts.note(claim.stack)
+            if is_first:
+                self._add_driver()
+            for binary in binaries:
+                self.folder.add(binary, claim)
 
     def finish(self, read_picks: Callable[[str], Iterable[Pick]]) -> None:
         """Once the cache is saved, remove what has been superseded."""
         with self._surviving():
-            if cache_manager.has_driver():  # a library may ask it about the GPU, and launch nothing
-                self._add_driver()
+            self._add_driver()  # a library may ask it about the GPU, and launch nothing
             picks = {} if self.cache is None else {pick.entry: pick for pick in read_picks(self.cache)}
             self.folder.prune(
                 lambda claim: claim.has_ended(self.cache, picks, is_our_stack=facts.is_noted(claim.stack))
             )
 
-    def _add_driver(self) -> dict[str, str]:
-        """Returns the stack."""
-        stack = cache_manager.stack()
-        if (name := digest(repr(stack))) not in self._stacks:
-            for binary in cache_manager.driver_binaries():
-                self.folder.add(binary, stack, Claim())
-            self._stacks.add(name)
-            facts.note(name)
-        return stack
+    def _add_driver(self) -> None:
+        for binary in cache_manager.driver_binaries():
+            self.folder.add(binary, Claim())
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import importlib.machinery
 import json
-import platform
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -32,6 +31,7 @@ class Binary(NamedTuple):
     key: str
     name: str
     files: dict[str, bytes]
+    stack: dict[str, str]  # what it depends on, besides its source and options
 
 
 class Definition(NamedTuple):
@@ -44,6 +44,7 @@ class Definition(NamedTuple):
 
 _loaded: ContextVar[list[tuple[str, str, str]] | None] = ContextVar("loaded", default=None)  # key, name and path
 _on_launch: Callable[[CompiledKernel], None] | None = None
+_target: Any = None  # of the latest compilation. Asking the driver would fail in a forked child
 
 
 class _Manager:
@@ -83,11 +84,19 @@ def intercept(find: Finder) -> None:
 
     def patch(module: Any) -> None:
         module.get_cache_manager = functools.partial(_Manager, find, module.get_cache_manager)
-        if module.__name__ == _COMPILER and _on_launch is not None:
-            _report_launches(module)
+        if module.__name__ == _COMPILER:
+            module.make_backend = functools.partial(_note_target, module.make_backend)
+            if _on_launch is not None:
+                _report_launches(module)
 
     for name in (_COMPILER, _BUILD):
         ImportWatch(name, patch).start()
+
+
+def _note_target(make_backend: Callable[[Any], Any], target: Any) -> Any:
+    global _target
+    _target = target
+    return make_backend(target)
 
 
 def watch_launches(on_launch: Callable[[CompiledKernel], None]) -> None:
@@ -126,7 +135,7 @@ def binaries_of(kernel: CompiledKernel) -> list[Binary]:
     (name,) = (name for name in kernel.metadata_group if name.endswith(".json"))
     contents = {file: metadata if file == name else kernel.asm[Path(file).suffix[1:]] for file in kernel.metadata_group}
     files = {file: data.encode() if isinstance(data, str) else data for file, data in contents.items()}
-    return [*_launchers_of(kernel), Binary(kernel.hash, name, files)]
+    return [*_launchers_of(kernel), Binary(kernel.hash, name, files, _kernel_stack(kernel.metadata.target))]
 
 
 def _launchers_of(kernel: CompiledKernel) -> list[Binary]:
@@ -138,14 +147,17 @@ def _launchers_of(kernel: CompiledKernel) -> list[Binary]:
     finally:
         _loaded.reset(token)
     paths = {(key, name): path for key, name, path in loaded}  # the last, if one failed to load and was built again
-    return [Binary(key, name, {name: Path(path).read_bytes()}) for (key, name), path in paths.items()]
+    return [_module(key, name, path) for (key, name), path in paths.items()]
 
 
 def driver_binaries() -> list[Binary]:
     """What the driver has loaded, perhaps before `intercept`."""
-    module = _drivers().active.utils.load_binary.__self__
-    is_cuda = getattr(module, "__name__", None) == "cuda_utils"
-    return [Binary(_utils_key(), _UTILS, {_UTILS: Path(module.__file__).read_bytes()})] if is_cuda else []
+    module: Any = _drivers().active.utils.load_binary.__self__ if has_driver() else None
+    return [_module(_utils_key(), _UTILS, module.__file__)] if getattr(module, "__name__", "") == "cuda_utils" else []
+
+
+def _module(key: str, name: str, path: str) -> Binary:
+    return Binary(key, name, {name: Path(path).read_bytes()}, _module_stack())
 
 
 @functools.cache
@@ -163,22 +175,27 @@ def definition_of(kernel: CompiledKernel) -> Definition | None:
 
 
 def has_driver() -> bool:
-    """A process that only compiles has none, and must not start CUDA to get one."""
+    """A process that only compiles for another has none."""
     return _DRIVER in sys.modules and _drivers()._active is not None
 
 
-def stack() -> dict[str, str]:
-    """What compiled code depends on, besides its source and options. Without a driver, only what modules depend on."""
-    triton = sys.modules["triton"]
-    parts = {"Triton": triton.__version__, "Python": _SUFFIX.removesuffix(".so").lstrip(".")}
-    parts["libc"] = "-".join(platform.libc_ver())
-    if has_driver():
-        target = _drivers().active.get_current_target()
-        parts["GPU"] = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
-        tools = triton.runtime.cache.triton_key() + sys.modules[_COMPILER].make_backend(target).hash()
-        tools = tools.removesuffix(str(target.arch))
-        parts["build of Triton and ptxas"] = hashlib.sha256(tools.encode()).hexdigest()[:8]
-    return parts
+def stack_for(name: str) -> dict[str, str]:
+    """That of the binary which Triton is asking for."""
+    return _module_stack() if is_module(name) else _kernel_stack(_target)
+
+
+def _module_stack() -> dict[str, str]:
+    return {"Triton": sys.modules["triton"].__version__, "Python": _SUFFIX.removesuffix(".so").lstrip(".")}
+
+
+def _kernel_stack(target: Any) -> dict[str, str]:
+    triton, arch = sys.modules["triton"], str(target.arch)
+    build = triton.runtime.cache.triton_key() + sys.modules[_COMPILER].make_backend(target).hash().removesuffix(arch)
+    return {
+        "Triton": triton.__version__,
+        "GPU": f"sm_{arch}" if target.backend == "cuda" else arch,
+        "build of Triton and ptxas": hashlib.sha256(build.encode()).hexdigest()[:8],
+    }
 
 
 def _drivers() -> Any:

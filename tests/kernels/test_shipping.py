@@ -1,6 +1,7 @@
 """Whole jobs with `--kernels`. Triton really compiles, for a stand-in GPU or a real one."""
 
 import ctypes.util
+import hashlib
 import json
 import os
 import re
@@ -118,8 +119,9 @@ def test_damage_is_said_once_and_compiled_around_and_then_repaired(tuned, machin
     assert machine.output.count("as usual") == machine.output.count("is damaged") == 1
 
     machine.run(*TUNE, "--kernels", "kernels", "job.py", "2")
-    report = machine.run(*RUN, "--kernels", "kernels", "job.py", "2", TRITON_CACHE_DIR=machine.folder / "empty")
-    assert (report["compiled"], report["built"]) == ([], [])
+    for place in (cubin.parent, utils.parent):
+        for name, digest in json.loads((place / "manifest.json").read_text())["files"].items():
+            assert hashlib.sha256((place / f"{digest[:16]}-{name}").read_bytes()).hexdigest() == digest
 
 
 def test_the_variable_names_a_folder_and_another_stack_is_said_once(tuned, machine):
@@ -191,6 +193,31 @@ def test_every_rank_and_worker_stores_its_own_and_is_served(warm):
     assert warm.shipped() == WINNERS
     report = warm.run(*RUN, "--strict", "--kernels", "kernels", "job.py", TRITON_CACHE_DIR=warm.folder / "empty")
     assert report == {"compiled": [], "built": []} and warm.output.count("report:") == 3
+
+
+def test_a_pin_and_a_winner_of_the_isolated_worker_are_stored_though_never_called(warm):
+    warm.write("""
+        import disttune.cli
+
+        class Runner(disttune.TunableRunner):
+            def get_valid_tactics(self, inputs, profile):
+                return [-1, 16]
+
+            def forward(self, inputs, *, tactic=-1):
+                assert tactic == 16
+                plain[(1,)](inputs[0], 256, tactic)
+
+        with disttune.autotune(cache_path="picks.json"):
+            call_op(2)
+        disttune.cli.main(["pin", "picks.json", "op", "32"])
+        with disttune.autotune(cache_path="picks.json", kernels="kernels"):
+            call_op(2)
+            config = disttune.TuningConfig(timeout_s=100, verify=False)
+            disttune.AutoTuner.get().choose_one("isolated", [Runner()], config, [torch.zeros(256)])
+        report(not_isolated=[disttune.AutoTuner.get().stats["isolated"].not_isolated])
+    """)
+    assert warm.run(sys.executable, "job.py")["not_isolated"] == [0]
+    assert warm.shipped() == [("in_tactic", 32), ("in_tactic", 32), ("plain", 16)], warm.output
 
 
 def test_the_kernel_of_an_edited_function_is_replaced(warm):
