@@ -158,6 +158,11 @@ class BucketEvaluator(Evaluator):
             self._checks[candidate] = checked._replace(has_one_list=has_one_list)
         return self._checks[candidate]
 
+    def matches(self, candidate: Candidate, reference: Candidate) -> bool:
+        """For two that have run in this process. Unlike `verify`, it looks for no better reference."""
+        checked = self._local.compare(candidate, reference)
+        return checked.failure is None and checked.default is None
+
     def close(self) -> None:
         self._history.written.update(self._guard.written_names)
         with self._exits:

@@ -91,7 +91,7 @@ class BucketCheck:
                 checked = CheckResult(None) if witness is None else self._compare(witness, first)
                 if checked.failure is None:
                     return first, checked
-                self._elected = elect(self._voters(first, witness), self._agreement, self._family)
+                self._elected = elect(self._voters(first, witness), leader, self._agreement, self._family)
         return self._elected, CheckResult(None) if leader == self._elected else self._compare(leader, self._elected)
 
     def _voters(self, first: Candidate, witness: Candidate | None) -> list[Candidate]:

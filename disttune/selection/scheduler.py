@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from disttune.measure.budget import Deadline
 from disttune.measure.reports import Banned, Failure, Screening
@@ -17,11 +17,25 @@ from disttune.selection.member import Member
 from disttune.selection.rank_group import RankGroup
 from disttune.serving.call import Candidate
 
+Item = TypeVar("Item")
+
 FINALISTS = 3
 _SCREENING_SHARE = 0.75  # of what is left of the budget
 _CHALLENGE_BELOW = 0.85  # of the leader's time
 _CHALLENGES = 2
 _WORTH_A_MESSAGE_S = 0.05  # as the mean time of a first launch
+
+
+def deal(timed_by: Mapping[Item, Sequence[int]], owners: dict[Item, int]) -> set[Item]:
+    """Give an owner to the candidates that have none, and return them."""
+    kept = {candidate: owners[candidate] for candidate, ranks in timed_by.items() if owners.get(candidate) in ranks}
+    load = Counter(kept.values())
+    # A space is usually a product, so dealing in order would give one rank all that are slow to compile.
+    for candidate in random.Random(0).sample(list(timed_by), len(timed_by)):
+        if candidate not in kept:
+            owners[candidate] = min(timed_by[candidate], key=load.__getitem__)
+            load[owners[candidate]] += 1
+    return timed_by.keys() - kept.keys()
 
 
 def warm_share(member: Member[Any], kept: list[Candidate], new: list[Candidate]) -> list[Candidate]:
@@ -87,7 +101,7 @@ class ParallelScheduler:
         if len(dealt) <= FINALISTS:
             self._finals.enter(self._timed_by)
             return
-        new, winner = self._deal(dealt), None
+        new, winner = deal({candidate: self._timed_by[candidate] for candidate in dealt}, self._owners), None
         if self._finals.deadline.left_s == math.inf:
             # No rank times while another still compiles or loads, on cores or a GPU that they may share.
             self._warm(self._shares(dealt), new)
@@ -112,17 +126,6 @@ class ParallelScheduler:
             if winner is None or self._finals.deadline.passed() or not (challengers := self._challengers(winner)):
                 break
             winner = self._promote(challengers)
-
-    def _deal(self, candidates: list[Candidate]) -> set[Candidate]:
-        """Give an owner to those that have none, and return them."""
-        kept = {c: self._owners[c] for c in candidates if self._owners.get(c) in self._timed_by[c]}
-        load = Counter(kept.values())
-        # A space is usually a product, so dealing in order would give one rank all that are slow to compile.
-        for candidate in random.Random(0).sample(candidates, len(candidates)):
-            if candidate not in kept:
-                self._owners[candidate] = min(self._timed_by[candidate], key=load.__getitem__)
-                load[self._owners[candidate]] += 1
-        return set(candidates) - kept.keys()
 
     def _shares(self, candidates: list[Candidate]) -> dict[int, list[Candidate]]:
         shares = defaultdict(list)

@@ -27,12 +27,12 @@ from disttune.verify.scope import apart_from_caller
 
 def tune_call(call: Call, scope: Scope) -> bool:
     """Settle every bucket of `call`. Returns whether the same call can skip this from now on."""
-    participant = _participant_in(call, scope)
+    participant = participant_in(call, scope)
 
     # 1. Check what was loaded. Each rank does that by itself, unless the op is collective.
     picks = {bucket: participant.settled_pick(bucket) for bucket in participant.space.buckets()}
     if not participant.lockstep and None in picks.values():
-        with _working(participant):
+        with working(participant):
             for bucket in [bucket for bucket, pick in picks.items() if pick is None]:
                 participant.check_alone(bucket)
                 picks[bucket] = participant.settled_pick(bucket)
@@ -78,7 +78,7 @@ def _tune_bucket(coordinator: Coordinator, bucket: Bucket) -> None:
     coordinator.conclude(opened, search, winner)
 
 
-def _participant_in(call: Call, scope: Scope) -> Participant:
+def participant_in(call: Call, scope: Scope) -> Participant:
     _check_indexes(call)
     config, state = call.config, scope.state
     strategy = Strategy.MERGE if config.collective else config.distributed_tuning_strategy or scope.settings.strategy
@@ -120,7 +120,7 @@ def _rank_group(participant: Participant, plan: Plan) -> Iterator[RankGroup]:
     op, scope, started = participant.call.op, participant.scope, time.monotonic()
     doing = f"tuning {op!r}"
     try:
-        with scope.budget.spending(), _working(participant) as barred:
+        with scope.budget.spending(), working(participant) as barred:
             yield RankGroup(participant, participant.rank, plan.channel, doing, barred)
     except BaseException as error:
         # The others are waiting for this rank, whether or not its caller carries on.
@@ -136,7 +136,7 @@ def _rank_group(participant: Participant, plan: Plan) -> Iterator[RankGroup]:
 
 
 @contextlib.contextmanager
-def _working(participant: Participant) -> Iterator[Barred | None]:
+def working(participant: Participant) -> Iterator[Barred | None]:
     session, ops_in_progress = participant.scope.session, participant.scope.state.ops_in_progress
     earlier = session.note_work(f"tuning {participant.call.op!r}")
     ops_in_progress.append(participant.call.op)

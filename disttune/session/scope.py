@@ -25,6 +25,7 @@ class Scope:
         self.pinned: dict[Hashable, Candidate | None] = outer.pinned if outer else {}  # as checked; None if unusable
         self.notices: Notices = outer.notices if outer else Notices()
         self.given_up: set[LookupKey] = set()
+        self.may_never_end = False  # as a worker's does, which its engine may kill
         self.cleanups = contextlib.ExitStack()
         self._unfinished: set[str] = set()
         self._inner_entries: list[Entry] = []

@@ -58,7 +58,22 @@ class ScopeStack:
             self.entered.append(scope)
             exits.callback(self._leave, scope)
             self._state.table.invalidate()  # sizes may round differently in here
-            yield scope
+            with self._running_deferred(scope):
+                yield scope
+
+    @contextlib.contextmanager
+    def _running_deferred(self, scope: Scope) -> Iterator[None]:
+        """After an error or Ctrl-C they are dropped: the GPU may be unusable, and the user is waiting."""
+        state = self._state
+        try:
+            yield
+            state.deferred.run_all(scope)
+        except SystemExit as end:
+            if not end.code:
+                state.deferred.run_all(scope)
+            raise
+        finally:
+            state.deferred.drop_all(scope)
 
     def _leave(self, scope: Scope) -> None:
         if scope in self.entered:  # not in a forked child

@@ -14,6 +14,7 @@ from disttune.serving.miss_reasons import MissExplainer
 from disttune.serving.stats import Statistics
 from disttune.serving.table import EntryTable
 from disttune.session.agreement import Agreement
+from disttune.session.deferred import DeferredRaces
 from disttune.spec import TunableRunner, TuningConfig
 
 Progress = Callable[[str, int, int], None]  # the op, and how many of how many buckets are done
@@ -36,7 +37,13 @@ class TunerState:
         self.isolate_s: float | None = None  # for ops whose config has no timeout_s
         self.crashes: set[Note] = set()  # what earlier runs were launching when they died
         self.ops_in_progress: list[str] = []  # those being tuned, outermost first
+        self.deferred = DeferredRaces()
         self.attach(Mapping(), Communicator())
+
+    def run_deferred(self) -> None:
+        """For what needs all picks now. Not inside a trial, which is being timed."""
+        if not self.ops_in_progress:
+            self.deferred.run_all()
 
     def attach(self, mapping: Mapping, comm: Communicator) -> None:
         self.comm = comm

@@ -5,7 +5,6 @@ compiled the kernel.
 """
 
 import contextlib
-import hashlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -14,10 +13,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from disttune.timing.claims import claimed
 from disttune.timing.cores import compile_threads
-from disttune.timing.locks import ProcessLock
 from disttune.timing.messages import warn_once
 from disttune.triton_internals import compiler as triton_compiler
+from disttune.triton_internals.compiler import Compilation
 
 Item = TypeVar("Item", bound=Hashable)
 Result = TypeVar("Result")
@@ -67,11 +67,12 @@ def first_launches(
                 waiting = [entry for entry in waiting if entry[0] not in done]
                 continue
             item, deferrals = ready.popleft()
-            compiler.defers, compiler.was_asked = family(item) in keeps_nothing and deferrals < _MAX_DEFERRALS, False
+            compiler.defers = threads > 1 and family(item) in keeps_nothing and deferrals < _MAX_DEFERRALS
+            compiler.was_asked = False
             if compiler.defers:
                 allocated = _allocated_bytes()
             try:
-                with _offering_to(compiler if threads > 1 else None):
+                with _offering_to(compiler):
                     results[item] = launch(item)
             except _Deferred as deferred:
                 waiting.append((deferred.args[0], item, deferrals + 1))
@@ -90,13 +91,29 @@ def first_launches(
     return results
 
 
-def _compile_with_launcher(compile_kernel: Callable[[], Any]) -> Any:
-    """Triton 3.6 runs a C compiler for each signature, on every rank at once. One is enough: its cache has the rest."""
-    kernel = compile_kernel()
-    with contextlib.suppress(Exception):  # the launch tries again, and reports it
-        name = hashlib.sha256(triton_compiler.launcher_key(kernel).encode()).hexdigest()[:16]
-        with ProcessLock(triton_compiler.cache_folder() / f"disttune-{name}.lock", poll_s=_CHECK_EVERY_S):
-            triton_compiler.build_launcher(kernel)
+def needed_compilation(warm_up: Callable[[], object]) -> Compilation | None:
+    """What `warm_up` would have Triton compile, which is left undone. None if that is in memory or on disk."""
+    try:
+        with _offering_to(_Collector()):
+            warm_up()
+    except _Deferred as deferred:
+        compilation: Compilation = deferred.args[0]
+        return None if compilation.is_cached() else compilation
+    return None
+
+
+def has_own_compiler() -> bool:
+    """Whether Triton offers nothing, as the program has taken the hook."""
+    active = triton_compiler.compile_hook()
+    return active is None or not isinstance(active.get(), _Compiler | _Collector | None)
+
+
+def _compile(compilation: Compilation) -> Any:
+    """If another process of this host is at it, this waits, and then finds the result in Triton's cache."""
+    with claimed(compilation.name):
+        kernel = compilation.run()
+    with contextlib.suppress(Exception), claimed(compilation.launcher_name):  # the launch tries again, and reports it
+        compilation.build_launcher(kernel)
     return kernel
 
 
@@ -118,11 +135,11 @@ class _Compiler:
     def submit(self, key: Any, compile_kernel: Callable[[], Any], register: Callable[[Any], None], *_: Any) -> Any:
         self.was_asked = True
         if key not in self._futures and self.defers:
-            self._futures[key] = self._pool.submit(_compile_with_launcher, compile_kernel)
+            self._futures[key] = self._pool.submit(_compile, Compilation(key, compile_kernel))
         future = self._futures.get(key)
         if future is not None and not future.done() and self.defers:
             raise _Deferred(future)
-        kernel = compile_kernel() if future is None else future.result()
+        kernel = _compile(Compilation(key, compile_kernel)) if future is None else future.result()
         register(kernel)
         return kernel
 
@@ -130,10 +147,14 @@ class _Compiler:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
+class _Collector:
+    def submit(self, key: Any, compile_kernel: Callable[[], Any], *_: Any) -> Any:
+        raise _Deferred(Compilation(key, compile_kernel))
+
+
 @contextlib.contextmanager
-def _offering_to(compiler: _Compiler | None) -> Iterator[None]:
-    active = triton_compiler.compile_hook()
-    if active is None or not isinstance(active.get(), _Compiler | None):
+def _offering_to(compiler: _Compiler | _Collector | None) -> Iterator[None]:
+    if (active := triton_compiler.compile_hook()) is None or has_own_compiler():
         yield
         return
     token = active.set(compiler)

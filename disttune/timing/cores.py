@@ -4,6 +4,7 @@ import os
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _SHARES = 3
+_COMPILERS = 16  # processes, for each rank
 
 
 def ranks_on_this_host() -> int:
@@ -22,6 +23,11 @@ def cores_of_rank(shares: int = 1) -> int:
 def compile_threads() -> int:
     """More than this rank's share of the host, so that a rank with slow compilations gets the others' idle cores."""
     return cores_of_rank(_SHARES)
+
+
+def compile_cores() -> list[int]:
+    """Those that this rank may compile on. A container may see far more cores than it has memory to compile on."""
+    return sorted(os.sched_getaffinity(0))[: _COMPILERS * ranks_on_this_host()]
 
 
 def _first_count(*variables: str) -> int:

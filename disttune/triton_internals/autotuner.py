@@ -1,6 +1,7 @@
 """`triton.autotune`, as the takeover patches, reads and launches it."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -8,7 +9,7 @@ import textwrap
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 MODULE = "triton.runtime.autotuner"
 
@@ -97,6 +98,13 @@ class KernelCall:
         self.dtypes = [str(value.dtype) for value in self.arguments.values() if hasattr(value, "dtype")]
         self.key = (*self.keyed.values(), *self.dtypes)
 
+    def exchanged(self, exchange: Callable[[Any], Any]) -> Self:
+        """The same launch, with each argument passed through `exchange`."""
+        kwargs = {name: exchange(value) if name in self.arguments else value for name, value in self.kwargs.items()}
+        twin = copy.copy(self)
+        KernelCall.__init__(twin, self.tuner, tuple(map(exchange, self.args)), kwargs)
+        return twin
+
     @property
     def is_for_triton(self) -> bool:
         """It only compiles, or makes a mistake for which Triton has the message."""
@@ -105,7 +113,7 @@ class KernelCall:
 
     @property
     def is_interpreted(self) -> bool:
-        return any(type(layer).__name__ == "InterpretedFunction" for layer in _layers(self.tuner))
+        return any(type(layer).__name__ == "InterpretedFunction" for layer in layers_of(self.tuner))
 
     def pruned(self) -> list[Pick]:
         with self._in_nargs():
@@ -149,7 +157,7 @@ class KernelCall:
             tuner.pre_hook(named)
         error = None
         try:
-            tuner.fn.run(*self.args, **self.kwargs, **pick.options)
+            self._launch(pick)
         except BaseException as raised:
             error = raised
             raise
@@ -157,6 +165,9 @@ class KernelCall:
             if not only_restores:
                 tuner.post_hook(named, exception=error)
             del error
+
+    def _launch(self, pick: Pick) -> None:
+        self.tuner.fn.run(*self.args, **self.kwargs, **pick.options)
 
     def reset(self, pick: Pick) -> None:
         """What Triton does between tuning a key and its first real launch."""
@@ -168,7 +179,7 @@ class KernelCall:
         tuner, knobs = self.tuner, sys.modules["triton"].knobs.autotuning
         if (listener := getattr(knobs, "listener", None)) is not None:  # Triton 3.6 has none
             listener(
-                fn=next(layer for layer in _layers(tuner) if getattr(layer, "fn", None) is tuner.base_fn),
+                fn=next(layer for layer in layers_of(tuner) if getattr(layer, "fn", None) is tuner.base_fn),
                 key=self.key,
                 best_config=pick.config,
                 configs_timings=tuner.configs_timings,
@@ -239,13 +250,13 @@ def source_function(value: Any) -> FunctionType | None:
     """The Python function inside a kernel, or inside a function that kernels can call."""
     if not any(kind.__module__.startswith("triton.") for kind in type(value).__mro__):
         return None
-    return next(filter(inspect.isfunction, _layers(value)), None)
+    return next(filter(inspect.isfunction, layers_of(value)), None)
 
 
 def source_text(value: Any) -> str:
     """As Triton read it, where it has kept that: the file may have been edited since."""
-    kept = (layer.src for layer in _layers(value) if hasattr(layer, "src"))
-    return next(kept, None) or textwrap.dedent(inspect.getsource(next(filter(inspect.isfunction, _layers(value)))))
+    kept = (layer.src for layer in layers_of(value) if hasattr(layer, "src"))
+    return next(kept, None) or textwrap.dedent(inspect.getsource(next(filter(inspect.isfunction, layers_of(value)))))
 
 
 def plain(value: Any) -> Any:
@@ -255,7 +266,7 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, language.dtype) else value
 
 
-def _layers(value: Any) -> Iterator[Any]:
+def layers_of(value: Any) -> Iterator[Any]:
     while value is not None:
         yield value
         value = getattr(value, "__dict__", {}).get("fn")

@@ -16,6 +16,7 @@ from disttune.serving.call import Call, check_arguments
 from disttune.serving.memo import NO_SIGNATURE, call_signature
 from disttune.serving.profiling_cache import ProfilingCache, as_shapes
 from disttune.serving.stats import Statistics
+from disttune.session.deferred import DeferredRaces
 from disttune.session.scope import Scope
 from disttune.session.scope_stack import ScopeStack
 from disttune.session.state import TunerState
@@ -43,7 +44,7 @@ class AutoTuner:
         self.state = TunerState()
         self.scopes = ScopeStack(self.state, leader=_scope_of_process)
         self.chooser = Chooser(self.state, self.scopes)
-        self.profiling_cache = ProfilingCache(self.state.table)
+        self._profiling_cache = ProfilingCache(self.state.table)
         self._captured_ops: list[str] | None = None
 
     @classmethod
@@ -59,6 +60,12 @@ class AutoTuner:
         """Whether the innermost `autotune` block tunes. False outside any block."""
         scope = self.scopes.innermost()
         return scope is not None and scope.settings.tune
+
+    @property
+    def profiling_cache(self) -> ProfilingCache:
+        """The picks in memory. Triton kernels whose races are still to come are tuned first."""
+        self.state.run_deferred()
+        return self._profiling_cache
 
     @property
     def stats(self) -> Statistics:
@@ -179,7 +186,7 @@ class AutoTuner:
 
     def clear_cache(self) -> None:
         """Forget the picks in memory, except those that a group of ranks has agreed on. No file changes."""
-        self.state.table.clear()
+        self.profiling_cache.clear()
         self.state.notices.clear()
 
     def reset_statistics(self) -> None:
@@ -194,6 +201,7 @@ class AutoTuner:
 
     def print_profiling_cache(self) -> None:
         """Print a line for each pick and each pin in memory."""
+        self.state.run_deferred()
         for entry in sorted(self.state.table.in_use(), key=lambda entry: entry.key):
             call = " ".join(filter(None, (entry.key.op, str(entry.key.shapes), entry.key.inputs, entry.key.options)))
             print(f"{call}: {describe_tactic(entry.tactic)} of {entry.runner}, {entry.evidence.time_us} us")
@@ -221,6 +229,7 @@ def _leave_job_in_child() -> None:
         tuner.state.misses = None
         tuner.chooser.tuning_lock = threading.RLock()
         tuner.state.ops_in_progress = []
+        tuner.state.deferred = DeferredRaces()
         tuner.state.attach(Mapping(), Communicator())
         if startup.job is not None:  # not yet, since most children never call an op
             tuner.scopes.opener = lambda: startup.enlist(tuner)

@@ -1,9 +1,11 @@
 """What a front, such as a ready-made op or a Triton kernel, calls the process's tuner through."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from disttune.selection.deferral import Deferral
 from disttune.serving.call import Call
 from disttune.serving.hit_cache import HitCache, find_hit, keep_hit
 from disttune.serving.lookup import Lookup
@@ -40,9 +42,20 @@ class CallSite:
         tuner.chooser.count(self.op, lookup)
         return lookup
 
-    def look_up(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> Lookup:
-        """As `choose`, but the front calls `count` later, and `capture` and `replay` don't see it."""
-        return AutoTuner.get().chooser.look_up((self.op, (runner,), config, inputs, kwargs))
+    def look_up(
+        self, runner: TunableRunner, config: TuningConfig, kwargs: dict[str, Any], scope: Scope | None = None
+    ) -> Lookup:
+        """As `choose` with no inputs, but the front calls `count` later, and `capture` and `replay` don't see it."""
+        return AutoTuner.get().chooser.look_up((self.op, (runner,), config, [], kwargs), scope=scope)
+
+    @contextlib.contextmanager
+    def deferring(
+        self, runner: TunableRunner, config: TuningConfig, kwargs: dict[str, Any], scope: Scope
+    ) -> Iterator[Deferral | None]:
+        """None unless `look_up` would race, and that may be put off."""
+        call = Call(self.op, (runner,), config, [], kwargs)
+        with AutoTuner.get().chooser.turn(call) as has_turn:
+            yield deferral if has_turn and (deferral := Deferral(call, scope)).is_allowed else None
 
     def tune(self, runner: TunableRunner, config: TuningConfig, inputs: Sequence[Any], **kwargs: Any) -> None:
         """For inputs that no call is about to run on."""

@@ -46,10 +46,10 @@ class Chooser:
         self.count(op, lookup := self.look_up(arguments, signature))
         return lookup
 
-    def look_up(self, arguments: _Arguments, signature: Hashable = None) -> Lookup:
+    def look_up(self, arguments: _Arguments, signature: Hashable = None, scope: Scope | None = None) -> Lookup:
         """Tunes first where that is due. With a `signature`, the lookup is remembered on the config."""
         op, _, config, _, _ = arguments
-        scope = self.scopes.innermost()
+        scope = scope or self.scopes.innermost()
         if scope is not None and scope.tunes(op):
             call = Call(*arguments)
             is_settled = self.tune(call, scope)
@@ -63,12 +63,21 @@ class Chooser:
 
     def tune(self, call: Call, scope: Scope) -> bool:
         """Returns whether the same call can skip this from now on."""
-        if ON_VARIANT.get() or not _can_launch(call) or not self._take_turn(call.op):
-            return False
-        try:
+        with self.turn(call) as has_turn:
+            if not has_turn:
+                return False
             is_settled = tune_call(call, scope)
             self.state.on_tuned()
             return is_settled
+
+    @contextlib.contextmanager
+    def turn(self, call: Call) -> Iterator[bool]:
+        """Whether this thread may launch trials of `call` in the block."""
+        if ON_VARIANT.get() or not _can_launch(call) or not self._take_turn(call.op):
+            yield False
+            return
+        try:
+            yield True
         finally:
             self._waited_in_vain &= bool(self.state.ops_in_progress)
             self.tuning_lock.release()

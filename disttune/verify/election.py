@@ -12,11 +12,12 @@ class Agreement(NamedTuple):
 
 
 def elect(
-    voters: Sequence[Item], compare: Callable[[Item, Item], Agreement], family: Callable[[Item], Hashable]
+    voters: Sequence[Item], leader: Item, compare: Callable[[Item, Item], Agreement], family: Callable[[Item], Hashable]
 ) -> Item:
     """The first voter, unless it is the odd one out. `compare` takes a candidate and a reference.
 
-    Candidates of one `family`, such as those with the same block sizes, are likely to share a fault.
+    Candidates of one `family`, such as those with the same block sizes, are likely to share a fault. Where nothing
+    else decides, the fastest one, which Triton would run, prevails if most families agree with it.
     """
     groups: list[list[Item]] = []
     covered_by: dict[Item, set[Item]] = {voter: set() for voter in voters}
@@ -32,11 +33,14 @@ def elect(
             elif agreements[other].coverage < 0:
                 covered_by[other].add(head)
 
-    def support(group: list[Item]) -> tuple[bool, bool, bool]:
-        is_varied = len(set(map(family, group))) > 1
+    def families(group: list[Item]) -> int:
+        return len(set(map(family, group)))
+
+    def support(group: list[Item]) -> tuple[bool, bool, bool, bool]:
+        is_varied = families(group) > 1
         is_whole = not any(covered_by[member] for member in group)
         if group is not groups[0] and voters[0] in covered_by[group[0]]:
             is_varied = False  # block sizes that are all too small leave the same gap
-        return is_varied, is_whole, len(group) > 1
+        return is_varied, is_whole, len(group) > 1, leader in group and families(group) > families(groups[0])
 
     return max(groups, key=support)[0]

@@ -68,9 +68,11 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
             with signals.raising():
                 cause = _run_script(options, comm)
                 open_now(worker)  # to save what the workers have tuned
+                assert worker.scope is not None
+                deferred = worker.scope.state.deferred
+                deferred.run_all() if cause is None else deferred.drop_all()
                 if comm.world_size == 1:
                     await_workers()
-            assert worker.scope is not None
             summary, theirs = worker.scope.session.summary, read_summaries(worker.job.folder)
             processes = sum(bool(each.tuned) for each in (summary, *theirs))
             worker.close(theirs)

@@ -125,6 +125,7 @@ class Worker:
         self.scope = scope = self._alone.enter_context(self._block(implicit=comm is None or comm.world_size == 1))
         if comm is not None:
             return
+        scope.may_never_end = True
         report = Report(job.folder)
         self._alone.callback(scope.session.abandon)
         atexit.register(self._leave)

@@ -5,11 +5,17 @@ import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from disttune.cache import Entry, decode_tactic
-from disttune.integrations.triton.naming import tactics_of
-from disttune.spec import FALLBACK, TunableRunner
+from disttune.integrations.triton.naming import key_text, tactics_of
+from disttune.serving.lookup import Lookup
+from disttune.session.scope import Scope
+from disttune.spec import FALLBACK, DistributedTuningStrategy, TunableRunner, TuningConfig
+from disttune.spec.memory import tensors_held_by
 from disttune.spec.traits import Traits, UnusablePick
-from disttune.triton_internals.autotuner import KernelCall, Pick
+from disttune.triton_internals.autotuner import KernelCall, Pick, report_timings
+from disttune.tuner import CallSite
 from disttune.verify.walk import replaced
 
 
@@ -45,9 +51,11 @@ class Triton(Traits, TunableRunner):
             wrapper.base = others.get(id(value.base), value.base)
             return wrapper
 
-        call, twin = self._call, copy.copy(self)
-        kwargs = {name: exchanged(value) if name in call.arguments else value for name, value in call.kwargs.items()}
-        twin._call = KernelCall(call.tuner, tuple(map(exchanged, call.args)), kwargs)
+        return self.of(self._call.exchanged(exchanged))
+
+    def of(self, call: KernelCall) -> "Triton":
+        twin = copy.copy(self)
+        twin._call = call
         return twin
 
     def integers(self) -> list[int]:
@@ -64,7 +72,33 @@ class Triton(Traits, TunableRunner):
             raise LookupError(f"the configuration {tactic} is pruned on this rank")
         return self._picks[self._tactics.index(tactic)]
 
-    def times_us(self, entry: Entry) -> list[tuple[Pick, float]]:
+    def config(self, scope: Scope | None) -> TuningConfig:
+        strategy = (scope and scope.settings.strategy) or DistributedTuningStrategy.PARALLEL
+        # Triton's own tuner also empties L2 before each sample.
+        return TuningConfig(use_cold_l2_cache=True, distributed_tuning_strategy=strategy)
+
+    def tensors(self) -> dict[str, list[torch.Tensor]]:
+        pointers = self._call.pointers().items()
+        return {f"*{name}": held for name, value in pointers if (held := list(tensors_held_by(value)))}
+
+    def kwargs(self) -> dict[str, Any]:
+        """As kwargs the tensors are protected and compared, but their shapes stay out of the key, as in Triton."""
+        # The first tensor names the device, and a kernel runs on the current one whatever its arguments.
+        is_on_cpu = self._call.is_interpreted or not torch.cuda.is_available()
+        device = torch.empty(0, device="cpu" if is_on_cpu else "cuda")
+        return {"device": device, "key": key_text(self._call), **self.tensors()}
+
+    def look_up(self, site: CallSite, scope: Scope | None) -> Lookup:
+        lookup = site.look_up(self, self.config(scope), self.kwargs(), scope)
+        lookup.shapes = tuple(tuple(tensor.shape) for held in self.tensors().values() for tensor in held)
+        return lookup
+
+    def report_timings(self, lookup: Lookup) -> None:
+        entry = lookup.entry  # a pin may have none beneath it
+        times_us, tuning_s = (self._times_us(entry), entry.evidence.tuning_s or 0) if entry else ([], 0)
+        report_timings(self._call.tuner, times_us, tuning_s)
+
+    def _times_us(self, entry: Entry) -> list[tuple[Pick, float]]:
         with contextlib.suppress(LookupError):  # a tactic's class is unknown here
             timed = ((decode_tactic(f.tactic), f.time_us) for f in entry.evidence.finalists)
             return [

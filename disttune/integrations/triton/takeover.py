@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 
-from disttune.integrations.triton import naming, switch
+from disttune.integrations.triton import naming, overlap, switch
 from disttune.integrations.triton.kernel import CacheItem, Choice, Kernel
 from disttune.integrations.triton.runner import Triton
 from disttune.log import describe_error
 from disttune.serving.lookup import Lookup
-from disttune.spec import DistributedTuningStrategy, TuningConfig
-from disttune.spec.memory import tensors_held_by
 from disttune.triton_internals import autotuner as internals
 from disttune.triton_internals.autotuner import Autotuner, KernelCall, Method, Pick
 from disttune.tuner import AutoTuner
@@ -59,6 +57,7 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
     tuner, args, kwargs = call.tuner, call.args, call.kwargs
     if call.is_for_triton or torch.compiler.is_compiling():
         return _leave_to_triton(original, kernel, tuner, args, kwargs)
+    AutoTuner.get().state.deferred.run((kernel, call.key))
     kernel.follow_configs(tuner)
     site, item, gpu = kernel.site, kernel.item_for(call), kernel.gpu()
     picks: list[Pick] = []
@@ -71,8 +70,11 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
         site.warn("preset", _PRESET)
 
     if len(picks) > 1:
+        runner, scope = Triton(call, picks, kernel.variant, kernel.version), site.tuning_scope()
+        if item is None and scope is not None and (race := overlap.defer(kernel, call, picks, runner, scope)):
+            return race.launch_default(call)
         tuned = _count_tuned(kernel)
-        runner, lookup = _choose(kernel, call, picks)
+        lookup = runner.look_up(site, scope)
         was_tuned = _count_tuned(kernel) > tuned
         result = _run_chosen(original, kernel, call, item, runner, lookup)
         if lookup.has_pick and (was_tuned or item is None):
@@ -118,9 +120,7 @@ def _run_chosen(
             lookup.miss = f"its pick, {lookup.tactic}, doesn't fit these arguments: {describe_error(error)}"
     site.count(lookup)
     if lookup.has_pick:
-        entry = lookup.entry  # a pin may have none beneath it
-        times_us, tuning_s = (runner.times_us(entry), entry.evidence.tuning_s or 0) if entry else ([], 0)
-        internals.report_timings(tuner, times_us, tuning_s)
+        runner.report_timings(lookup)
     elif site.tuning_scope():  # Triton's tuner would ignore the budget, and a graph's capture
         pick, result = runner.first_that_runs(serve)
     else:
@@ -141,17 +141,3 @@ def _leave_to_triton(
     finally:
         if len(picks) > known and (key := KernelCall(tuner, args, kwargs).key) in picks:
             kernel.store(tuner, key, picks[key])
-
-
-def _choose(kernel: Kernel, call: KernelCall, picks: list[Pick]) -> tuple[Triton, Lookup]:
-    runner, scope = Triton(call, picks, kernel.variant, kernel.version), kernel.site.tuning_scope()
-    strategy = (scope and scope.settings.strategy) or DistributedTuningStrategy.PARALLEL
-    # Triton's own tuner also empties L2 before each sample.
-    config = TuningConfig(use_cold_l2_cache=True, distributed_tuning_strategy=strategy)
-    # As kwargs the tensors are protected and compared, but their shapes stay out of the key, as they do in Triton.
-    tensors = {f"*{name}": held for name, value in call.pointers().items() if (held := list(tensors_held_by(value)))}
-    # The first tensor names the device, and a kernel runs on the current one whatever its arguments.
-    device = torch.empty(0, device="cpu" if call.is_interpreted or not torch.cuda.is_available() else "cuda")
-    lookup = kernel.site.look_up(runner, config, [], device=device, key=naming.key_text(call), **tensors)
-    lookup.shapes = tuple(tuple(tensor.shape) for held in tensors.values() for tensor in held)
-    return runner, lookup

@@ -1,0 +1,161 @@
+"""A key's first launch goes on with the default, while other processes compile the candidates.
+
+The race runs on a copy of that launch's arguments: before the key's next launch, before a CUDA graph is captured, or
+when the block ends. All ranks come to those points in the same order, which they wouldn't to "when it is compiled".
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from disttune.integrations.triton.kernel import CacheItem, Kernel
+from disttune.integrations.triton.naming import tactics_of
+from disttune.integrations.triton.runner import Triton
+from disttune.integrations.triton.snapshot import Snapshot
+from disttune.kernels import unrecorded
+from disttune.selection.deferral import Deferral, extremes
+from disttune.session.scope import Scope
+from disttune.timing.compile_pool import CompilePool, Job
+from disttune.timing.compiling import has_own_compiler, needed_compilation
+from disttune.triton_internals import allocator, compiler
+from disttune.triton_internals import autotuner as internals
+from disttune.triton_internals.autotuner import KernelCall, Pick
+from disttune.triton_internals.frozen_call import FrozenCall
+from disttune.tuner import AutoTuner
+from disttune.verify.scope import apart_from_caller
+
+OFF_VARIABLE = "DISTTUNE_NO_OVERLAP"
+
+_RESULTS_OF_TUNING = {"best_config", "configs_timings", "bench_time"}
+_NO_ROOM = "%r is left untuned, because the GPU had no room for the arguments when its candidates were compiled"
+
+
+class DeferredRace:
+    def __init__(
+        self, kernel: Kernel, runner: Triton, snapshot: Snapshot, default: Pick, pool: CompilePool, scope: Scope
+    ) -> None:
+        self.owner: object = scope
+        self.nbytes = snapshot.nbytes
+        self._kernel, self._site, self._runner = kernel, kernel.site, runner.of(snapshot.call)
+        self._snapshot, self._default, self._pool, self._scope = snapshot, default, pool, scope
+        self._allocator = allocator.current()
+        self._item: CacheItem | None = None
+
+    def launch_default(self, call: KernelCall) -> Any:
+        call.reset(self._default)
+        with unrecorded():  # it is shipped only if it wins
+            result = self._default.serve(call.tuner, call.args, call.kwargs)
+        self._item = self._kernel.store(call.tuner, call.key, self._default.config)
+        internals.report_timings(call.tuner, [], 0)
+        return result
+
+    def run(self) -> None:
+        with self._as_at_launch():
+            try:
+                call = self._snapshot.restored()
+            except torch.OutOfMemoryError:  # a next launch is tuned on its own arguments
+                self._site.warn("no room", _NO_ROOM)
+                return
+            runner = self._runner.of(call)
+            lookup = runner.look_up(self._site, self._scope)
+        self._site.count(lookup)
+        if lookup.has_pick:
+            pick = runner.pick_for(lookup.tactic)
+            runner.report_timings(lookup)
+            if self._item is not None and self._item.matches(internals.own_picks(call.tuner).get(call.key)):
+                self._kernel.store(call.tuner, call.key, pick.config, self._item)
+            call.announce(pick, was_tuned=True)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @contextlib.contextmanager
+    def _as_at_launch(self) -> Iterator[None]:
+        device = self._snapshot.device
+        with contextlib.ExitStack() as exits:
+            if device.type == "cuda":
+                exits.enter_context(torch.cuda.device(device))
+                torch.cuda.synchronize()  # the program's launches on other streams would be timed too
+            if self._allocator is not None:
+                exits.enter_context(allocator.using(self._allocator))
+            exits.enter_context(apart_from_caller(device))
+            yield
+
+
+def defer(kernel: Kernel, call: KernelCall, picks: list[Pick], runner: Triton, scope: Scope) -> DeferredRace | None:
+    """For a new key. None if it is to be looked up, and tuned, as usual."""
+    if call.is_interpreted or has_own_compiler() or compiler.ignores_cache() or os.environ.get(OFF_VARIABLE):
+        return None
+    kwargs = runner.kwargs()
+    with kernel.site.deferring(runner, runner.config(scope), kwargs, scope) as deferral:
+        if deferral is None or _needs_one_pick_throughout():
+            return None
+        race = _start(kernel, call, picks, runner, scope, deferral, kwargs["device"].device)
+    if race is not None:
+        _run_before_captures()
+        scope.state.deferred.add((kernel, call.key), race)
+    return race
+
+
+def _start(
+    kernel: Kernel,
+    call: KernelCall,
+    picks: list[Pick],
+    runner: Triton,
+    scope: Scope,
+    deferral: Deferral,
+    device: torch.device,
+) -> DeferredRace | None:
+    tactics = tactics_of(picks)
+    sample = extremes(dict(enumerate(tactics)))
+    try:
+        with apart_from_caller(device):
+            frozen = FrozenCall(call, picks)
+            snapshot = Snapshot(frozen, device)
+        if snapshot.nbytes > scope.state.deferred.room:
+            return None
+        needed = [needed_compilation(functools.partial(frozen.warm_up, pick)) for pick in picks]
+    except Exception:  # if it is a fault of the kernel's, its trials will report it
+        return None
+    if not any(compilation for index, compilation in enumerate(needed) if index not in sample):
+        return None
+
+    first = [compilation for index in sample if (compilation := needed[index])]
+    later = [c for index in deferral.share_of_host(len(picks)) if index not in sample and (c := needed[index])]
+    urgent = [Job(c.name, c.run) for c in first] + [Job(c.launcher_name, c.build_launcher) for c in first[:1]]
+    pool = CompilePool(urgent, [Job(c.name, c.run) for c in later], compiler.prepare_to_fork())
+    with contextlib.ExitStack() as unless_deferred:
+        unless_deferred.callback(pool.close)
+        with contextlib.suppress(torch.OutOfMemoryError, OSError):
+            with apart_from_caller(device):
+                snapshot.take()
+            agreeing = deferral.agreeing_sample(tactics) or []
+            if agreeing and all(compiler.stays_within_arguments(frozen.warm_up(picks[index])) for index in agreeing):
+                unless_deferred.pop_all()
+                return DeferredRace(kernel, runner, snapshot, picks[agreeing[0]], pool, scope)
+    return None
+
+
+def _needs_one_pick_throughout() -> bool:
+    """The program wants equal bits from equal launches, or a caller is about to read what was picked."""
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return torch.are_deterministic_algorithms_enabled() or any(_RESULTS_OF_TUNING & {*c.co_names} for c in callers)
+
+
+@functools.cache
+def _run_before_captures() -> None:
+    """A graph keeps the configurations that it was captured with."""
+    original = torch.cuda.CUDAGraph.capture_begin
+
+    @functools.wraps(original)
+    def capture_begin(*args: Any, **kwargs: Any) -> None:
+        AutoTuner.get().state.run_deferred()
+        original(*args, **kwargs)
+
+    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]

@@ -1,0 +1,92 @@
+"""Whether a miss may go on with its default, and be raced later.
+
+A Triton kernel has no default that is known to be right, as its own tuner runs only the fastest configuration. So the
+first one stands in only if it matches those that are most unlike it.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from disttune.measure.reports import Failure
+from disttune.selection.joining import meets_at_every_call
+from disttune.selection.scheduler import deal
+from disttune.selection.tune_call import participant_in, working
+from disttune.serving.call import Call
+from disttune.session.scope import Scope
+from disttune.spec import DistributedTuningStrategy as Strategy
+
+
+class Deferral:
+    """For a call with one bucket, whose tactics are dicts. They are named by their places in its list."""
+
+    def __init__(self, call: Call, scope: Scope) -> None:
+        self._participant = participant_in(call, scope)
+        (self._bucket,) = self._participant.space.buckets()
+
+    @property
+    def is_allowed(self) -> bool:
+        participant = self._participant
+        scope, key = participant.scope, participant.lookup_key(self._bucket)
+        table = scope.state.table
+        is_miss = table.find(key) is None and table.pins.find(key) is None and key not in scope.given_up
+        is_isolated = scope.state.isolate_s is not None or bool(scope.session.crashes.notes_on(participant.call))
+        # Ranks that meet at every call would wait for one that has deferred, and they may not all choose to.
+        must_be_now = scope.may_never_end or bool(scope.state.ops_in_progress) or meets_at_every_call(participant)
+        return is_miss and scope.budget.left_s > 0 and not (is_isolated or must_be_now)
+
+    def share_of_host(self, count: int) -> list[int]:
+        """The tactics that the race will deal to the ranks of this host."""
+        participant = self._participant
+        if participant.strategy is not Strategy.PARALLEL or len(participant.group) == 1:
+            return list(range(count))
+        comm = participant.scope.session.comm_for(participant.call.config)
+        ranks, owners = sorted(map(comm.processes.index, participant.group)), dict[int, int]()
+        deal(dict.fromkeys(range(count), ranks), owners)
+        return [index for index in range(count) if comm.hosts[owners[index]] == comm.hosts[comm.rank]]
+
+    def agreeing_sample(self, tactics: Sequence[dict[str, Any]]) -> list[int] | None:
+        """The `extremes` of the tactics that run, if all match the first of them and some are left to compile."""
+        participant, started = self._participant, time.monotonic()
+        scope = participant.scope
+        try:
+            with scope.budget.spending(), working(participant):
+                return self._agreeing_sample(tactics)
+        finally:
+            elapsed_s = time.monotonic() - started
+            scope.state.stats.of(participant.call.op).tuning_s += elapsed_s
+            scope.session.summary.tuning_s += elapsed_s
+
+    def _agreeing_sample(self, tactics: Sequence[dict[str, Any]]) -> list[int] | None:
+        participant, left = self._participant, dict(enumerate(tactics))
+        if isinstance(info := participant.open(self._bucket), Failure) or len(info.listed) != len(tactics):
+            return None
+        while len(sample := extremes(left)) < len(left):
+            first, *others = candidates = [info.listed[index] for index in sample]
+            results = participant.warm(candidates, participant.scope.budget.left_s).results
+            if len(results) < len(candidates):
+                return None
+            if not any(results.values()):
+                return sample if all(participant.evaluator.matches(other, first) for other in others) else None
+            left = {index: tactic for index, tactic in left.items() if not results.get(info.listed[index])}
+        return None
+
+
+def extremes(tactics: dict[int, dict[str, Any]]) -> list[int]:
+    """The first, and a few others, so that each option is seen at its lowest and its highest, or in all its values.
+
+    A fault that depends on the configuration, such as a block that is too narrow, shows at one end or the other.
+    """
+    wanted: set[tuple[str, str]] = set()
+    for name in {name for tactic in tactics.values() for name in tactic}:
+        values: list[Any] = [tactic.get(name) for tactic in tactics.values()]
+        is_ordered = all(isinstance(value, int | float) for value in values)
+        wanted |= {(name, repr(value)) for value in ((min(values), max(values)) if is_ordered else values)}
+    covers = {
+        index: {(name, value) for name, value in wanted if repr(tactic.get(name)) == value}
+        for index, tactic in tactics.items()
+    }
+    sample = list(tactics)[:1]
+    while sample and (wanted := wanted - covers[sample[-1]]):
+        sample.append(max(covers, key=lambda index: len(covers[index] & wanted)))
+    return sample

@@ -1,0 +1,117 @@
+"""Compiling in other processes, while the program goes on.
+
+They are forked, so they see a kernel, its globals and Triton's settings exactly as the program does, and import
+nothing. All that they leave is in Triton's disk cache. Nothing depends on them: what they haven't compiled when a race
+needs it, the race compiles.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import select
+import signal
+import socket
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from disttune.timing.claims import try_claim
+from disttune.timing.cores import compile_cores
+
+_POLL_S = 0.03
+_NICENESS = 10  # the program and its urgent compilations come first, but a busy host must not starve a claim's holder
+_LONGEST_S = 100  # a forked process waits for ever on a lock that another thread held
+_MOST_JOBS = 2048  # their numbers fit the smallest pipe
+
+
+class Job(NamedTuple):
+    claim: str  # equal for jobs that make the same thing
+    run: Callable[[], object]
+
+
+class CompilePool:
+    """Runs the `urgent` jobs at once, and the `others` on the cores that no other pool of this host is using."""
+
+    def __init__(self, urgent: Sequence[Job], others: Sequence[Job], set_up: Callable[[], None]) -> None:
+        self._owner, self._manager = os.getpid(), 0
+        # Ranks that have the same miss need only one pool.
+        if (claim := try_claim(" ".join(["pool", *sorted(job.claim for job in others or urgent)]))) is not None:
+            manage = functools.partial(_manage, self._owner, claim, urgent, others[:_MOST_JOBS], set_up)
+            with claim, contextlib.suppress(OSError):
+                self._manager = _fork(manage)
+                os.setpgid(self._manager, self._manager)
+
+    def close(self) -> None:
+        """Ends what is still running."""
+        manager, self._manager = self._manager, 0
+        if manager and os.getpid() == self._owner:
+            # The program may have reaped it, and then its id is no longer ours.
+            with contextlib.suppress(ChildProcessError, ProcessLookupError):
+                if os.waitpid(manager, os.WNOHANG)[0] == 0:
+                    os.killpg(manager, signal.SIGKILL)
+                    os.waitpid(manager, 0)
+
+
+def _fork(main: Callable[[], None]) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `_LONGEST_S` allows for
+        pid = os.fork()
+    if pid == 0:
+        try:
+            main()
+        finally:
+            os._exit(0)
+    return pid
+
+
+def _manage(
+    owner: int, claim: socket.socket, urgent: Sequence[Job], others: Sequence[Job], set_up: Callable[[], None]
+) -> None:
+    """Its process group holds the workers, and the ptxas and gcc that they start."""
+    os.setpgid(0, 0)
+    try:
+        _leave_program(keep=claim.fileno())
+        set_up()
+        workers = {_fork(functools.partial(_run, job)) for job in urgent}
+        queue, end = os.pipe()
+        os.write(end, b"".join(index.to_bytes(2, "little") for index in range(len(others))))
+        os.set_blocking(queue, False)
+        waiting, cores = select.poll(), compile_cores()
+        waiting.register(queue, select.POLLIN)
+        while os.getppid() == owner and (workers or waiting.poll(0)):
+            for core in cores:
+                if waiting.poll(0) and (slot := try_claim(f"core {core}")) is not None:
+                    with slot:
+                        workers.add(_fork(functools.partial(_work, queue, others)))
+            time.sleep(_POLL_S)
+            workers = {pid for pid in workers if os.waitpid(pid, os.WNOHANG)[0] == 0}
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _leave_program(keep: int) -> None:
+    gc.freeze()  # collecting the program's objects could call into CUDA, or delete its files
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)) or number in (signal.SIGALRM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+    # Its locks and connections must end with it, and its buffers be written once. Their numbers stay taken.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keep, nothing}:
+        os.dup2(nothing, descriptor, inheritable=descriptor <= 2)
+
+
+def _work(queue: int, jobs: Sequence[Job]) -> None:
+    os.nice(_NICENESS)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            _run(jobs[int.from_bytes(os.read(queue, 2), "little")])
+
+
+def _run(job: Job) -> None:
+    signal.alarm(_LONGEST_S)
+    if (claim := try_claim(job.claim)) is not None:
+        with claim, contextlib.suppress(Exception):  # the race meets the error again, and reports it
+            job.run()
