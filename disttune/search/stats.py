@@ -3,6 +3,8 @@
 Comparisons are made on the logarithms of latencies, so a gap of 0.05 means about 5%.
 """
 
+import statistics
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -135,4 +137,5 @@ def _shared_noise(series_us: list[Floats]) -> float:
     if not series_us:
         return _UNSEEN_NOISE
     steps = np.concatenate([np.diff(np.log(np.maximum(series, _ZERO_US))) for series in series_us])
-    return float(np.median(np.abs(steps))) / 0.954  # the median step of a standard normal series
+    # Not `np.median`, whose first call imports `numpy.ma`.
+    return float(statistics.median(np.abs(steps).tolist())) / 0.954  # the median step of a standard normal series

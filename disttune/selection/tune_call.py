@@ -22,6 +22,7 @@ from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.inputs import checked_index
 from disttune.spec.space import Bucket
 from disttune.timing.base import device_loss_first
+from disttune.timing.driver import stack_size_kept
 from disttune.verify.scope import apart_from_caller
 
 
@@ -151,6 +152,7 @@ def working(participant: Participant) -> Iterator[Barred | None]:
                 retries=participant.scope.settings.retune,
             ),
             device_loss_first(),
+            stack_size_kept(participant.call.device),
             apart_from_caller(participant.call.device),
             kernels.unrecorded(),
             barring as barred,

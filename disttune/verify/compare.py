@@ -2,6 +2,9 @@
 
 How much that is depends on the terms of a sum, and not on its result. So it is measured: the default is run again on
 inputs that are perturbed in their last place, and a candidate may differ a few times as much as those probes do.
+
+CUDA takes up to 70 ms to load each of torch's source files, so this and `poison` keep to few of them: `where` in place
+of `masked_fill`, a product in place of `square`, and the medians on the host.
 """
 
 import math
@@ -47,7 +50,8 @@ class Expected(NamedTuple):
         """The mean square, in each run, of how far `probe` lies from the values."""
         squares = []
         for error, _, ignored in self._pieces(probe, 0.0):
-            squares.append(in_runs(error.nan_to_num(0.0, 0.0, 0.0).masked_fill(ignored, 0.0)).square().mean(1))
+            error = torch.where(ignored, 0.0, error.nan_to_num(0.0, 0.0, 0.0))
+            squares.append(_mean_products(error, error))
         return torch.cat(squares)
 
     def difference(self, actual: torch.Tensor, roundoff: float, noise: torch.Tensor | None = None) -> str | None:
@@ -65,16 +69,16 @@ class Expected(NamedTuple):
         smallest = limits.smallest_normal * limits.eps
         sums, worsts = [], []
         for error, size, ignored in self._pieces(actual, roundoff):
-            size = size.masked_fill(ignored & (error == 0), 0.0)
+            size = torch.where(ignored & (error == 0), 0.0, size)
             worsts.append(error.abs().max())
-            slope = in_runs(error * size).mean(1)
+            slope = _mean_products(error, size)
             if wanted.element_size() == 1:  # a value that lies between two fp8 numbers may land on either
-                error = error.masked_fill(error.abs() <= limits.eps * size.abs() + smallest, 0.0)
-            sums.append(torch.stack([in_runs(error).square().mean(1), in_runs(size).square().mean(1), slope]))
-        errors, sizes, slopes = torch.cat(sums, 1)
-        noise = torch.zeros_like(errors) if noise is None else noise
+                error = torch.where(error.abs() <= limits.eps * size.abs() + smallest, 0.0, error)
+            sums.append(torch.stack([_mean_products(error, error), _mean_products(size, size), slope]))
+        errors, sizes, slopes = torch.cat(sums, 1).cpu()
+        noise = torch.zeros_like(errors) if noise is None else noise.cpu()
         scores = _scores(errors, sizes, slopes, noise, roundoff, smallest)
-        whole, local, scale, slope, worst = torch.stack([*scores, torch.stack(worsts).max()]).tolist()
+        whole, local, scale, slope, worst = torch.stack([*scores, torch.stack(worsts).cpu().max()]).tolist()
         if not (excess := max(whole, local)) <= 1:
             return f"its elements differ by up to {worst:.3g}, which is {excess:.2g} times what rounding may cause"
         return f"its elements are off by {slope:+.2%} on average" if scale > 1 else None
@@ -86,14 +90,18 @@ class Expected(NamedTuple):
             got, wanted = got.double(), wanted.double()
             # Where the default left NaN it may have left the element unwritten, so anything goes.
             error = (got - wanted).nan_to_num(math.inf, math.inf, -math.inf)
-            error.masked_fill_((got == wanted) | wanted.isnan(), 0.0)
+            error = torch.where((got == wanted) | wanted.isnan(), 0.0, error)
             size = wanted.nan_to_num(0.0, 0.0, 0.0)
             magnitude = size.abs()
             untouched = None if self.untouched is None else self.untouched.reshape(-1).split(_PIECE)[index]
-            largest = (magnitude if untouched is None else magnitude.masked_fill(untouched, 0.0)).max()
+            largest = (magnitude if untouched is None else torch.where(untouched, 0.0, magnitude)).max()
             is_fill = magnitude >= (0.99 * largest).clamp(min=_MASK_FILL)
-            error.masked_fill_(is_fill & (error.abs() <= _RUN_LIMIT * roundoff * magnitude), 0.0)
+            error = torch.where(is_fill & (error.abs() <= _RUN_LIMIT * roundoff * magnitude), 0.0, error)
             yield error, size, is_fill if untouched is None else is_fill | untouched
+
+
+def _mean_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return in_runs(left * right).sum(1) * (1 / RUN)
 
 
 def _scores(

@@ -50,15 +50,15 @@ def _poisoned_floats(
         wanted, unchanged = new.view(dtype).to(wide), old == new
         size = wanted.abs().nan_to_num(0.0, 0.0, 0.0)
         # The geometric mean, which neither outliers nor what an unwritten element happens to hold can sway much.
-        typical = size.masked_fill(unchanged | (size == 0), math.nan).log().nanmean().exp()
-        typical = torch.where(typical.isnan(), size.masked_fill(size == 0, math.nan).log().nanmean().exp(), typical)
+        typical = torch.where(unchanged | (size == 0), math.nan, size).log().nanmean().exp()
+        typical = torch.where(typical.isnan(), torch.where(size == 0, math.nan, size).log().nanmean().exp(), typical)
         typical = typical.nan_to_num(1.0).clamp(max=limits.max)
         allowed = size * (tolerance + step) + (2 * tolerance * typical + limits.smallest_normal * limits.eps)
         near = unchanged | ((old.view(dtype).to(wide) - wanted).abs() <= allowed)
         counts.append(torch.stack([mask.sum() for mask in (unchanged, unchanged & (old == 0), near, near.all(1))]))
         # So far from the answer that a single such element shows, but within the sizes that the op is seen to take.
-        far, largest = _FAR * typical, size.max().maximum(typical)
-        other = torch.where(size > torch.minimum(2 * far, largest / 2), size / 2, torch.minimum(size + far, largest))
+        far, largest = _FAR * typical, size.max().clamp(min=typical)
+        other = torch.where(size > (2 * far).clamp(max=largest / 2), size / 2, (size + far).clamp(max=largest))
         old.copy_(torch.where(near, other.copysign(wanted).to(dtype).view(old.dtype), old))
     same, zeros, close, close_rows = torch.stack(counts).sum(0).tolist()
     # An update in place leaves a few elements alone, or nearly, by chance. It should start from the caller's values.

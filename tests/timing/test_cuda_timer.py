@@ -1,5 +1,6 @@
 """The event timer on a real GPU."""
 
+import ctypes
 import gc
 import statistics
 import threading
@@ -8,7 +9,8 @@ import time
 import pytest
 import torch
 
-from disttune.timing import delay_kernel, kernels, make_timer
+import disttune
+from disttune.timing import delay_kernel, driver, kernels, make_timer
 
 pytestmark = pytest.mark.gpu
 
@@ -230,15 +232,34 @@ def test_close_frees_all_scratch(graph):
     assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (allocated, reserved)
 
 
+def test_tuning_gives_back_the_stack_that_a_loser_needed():
+    def stack_size():
+        driver.call("cuCtxGetLimit", ctypes.byref(size := ctypes.c_size_t()), 0)
+        return size.value
+
+    @disttune.tunable(tactics=["plain", "spills"])
+    def double(x, *, tactic):
+        if tactic == "spills" and not grown:
+            driver.call("cuCtxSetLimit", 0, ctypes.c_size_t(2 * before))  # as its launch would
+            grown.append(stack_size())
+        return 2 * x
+
+    x = torch.randn(64, device=CUDA)
+    before, grown = stack_size(), []
+    with disttune.autotune():
+        double(x)
+    assert grown == [2 * before] and stack_size() == before
+
+
 def test_degrades_without_nvrtc(monkeypatch, caplog):
     def missing():
-        raise ImportError("No module named 'cuda.core'")
+        raise OSError("libnvrtc.so: cannot open shared object file")
 
     def slow_to_queue():
         time.sleep(0.001)
         delay_kernel(200)
 
-    monkeypatch.setattr(kernels, "_import_cuda_core", missing)
+    monkeypatch.setattr(driver, "_nvrtc", missing)
     kernels.load_kernels.cache_clear()
     try:
         with make_timer(CUDA, cold_l2=True, graph=False) as timer:
@@ -246,7 +267,7 @@ def test_degrades_without_nvrtc(monkeypatch, caplog):
     finally:
         kernels.load_kernels.cache_clear()
     assert len(caplog.records) == 1
-    assert "cuda.core" in caplog.text
+    assert "libnvrtc" in caplog.text
 
 
 RUIN_THE_CONTEXT = """

@@ -116,12 +116,7 @@ def _nvrtc() -> Result:
 
     from disttune.timing.kernels import Kernels
 
-    try:
-        Kernels(torch.cuda.current_device())
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "cuda":
-            raise
-        return {"missing": True}
+    Kernels(torch.cuda.current_device())
     torch.cuda.synchronize()
     return {"built": True}
 

@@ -26,7 +26,7 @@ _FAILURES = {
     "gpu": ("the GPU can't be used", "Check that nvidia-smi shows it with free memory, and that torch supports it."),
     "nvrtc": (
         "the timing kernels can't be built, so CUDA timing is slower and less exact",
-        "Install the versions of cuda-core and cuda-bindings that match torch's CUDA.",
+        "Reinstall torch, which brings NVRTC, in a build for a CUDA that supports this GPU.",
     ),
     "gloo": ("a gloo process group can't be made", _INTERFACE.format("GLOO")),
     "nccl": ("an NCCL process group can't be made", f"{_INTERFACE.format('NCCL')} NCCL_DEBUG=INFO says more."),
@@ -121,11 +121,6 @@ def _gpu(found: Findings) -> Iterator[Problem]:
                 f"Check that nvidia-smi works and shows a driver for CUDA {torch['cuda']}"
                 + ("." if visible is None else f", and that CUDA_VISIBLE_DEVICES={visible} names a GPU that it lists."),
             )
-    if "missing" in found.of("nvrtc"):
-        yield Problem(
-            "cuda-core or cuda-bindings isn't installed, so CUDA timing is slower and less exact",
-            "Install disttune's 'cuda' extra.",
-        )
     if "uuid" in gpu and "missing" in found.of("triton"):
         yield Problem(
             "Triton isn't installed, so linear has only torch's tactic, and bench lacks its default timer",

@@ -80,7 +80,6 @@ def test_what_a_machine_doesnt_need_is_no_problem(launch, changes):
         (ALONE, {"mpirun": MPICH_LAUNCHER}, "/bin/mpirun is MPICH's, but mpi4py loads Open MPI"),
         (ALONE, {"torch": CPU_TORCH, "gpu": UNSEEN_GPU}, "built without CUDA"),
         (ALONE, {"gpu": UNSEEN_GPU | {"why": "old driver"}}, "torch can't use it: old driver"),
-        (ALONE, {"nvrtc": MISSING}, "cuda-core"),
         (ALONE, {"triton": MISSING}, "Triton isn't installed"),
         (ALONE, {"cuda_event": {"reading_us": 2400.0}}, "cuda_event timer .* too long"),
         (ALONE, {"proton": {"reading_us": 3.0}}, "proton timer .* too short"),
