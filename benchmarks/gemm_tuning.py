@@ -2,6 +2,7 @@
 
     python benchmarks/gemm_tuning.py compiled    one process, with every kernel compiled and loaded
     python benchmarks/gemm_tuning.py cold        fresh processes with empty Triton caches: 1 rank, and 8 on one GPU
+    python benchmarks/gemm_tuning.py first       only a process's first tuning, with every kernel compiled and loaded
 
 Regret is how much slower a pick is than the best configuration, by the medians of 100 shuffled cold-L2 samples. Those
 are taken apart from any tuner, and without disttune's timer.
@@ -37,6 +38,7 @@ from gemm_tuners import (
     tune_with_triton,
 )
 
+FIRST_RUNS = 3
 TRUTH_SAMPLES = 100
 HEAD_START_CYCLES = 20_000_000  # about 10 ms, in which the host queues a whole round
 JOB = Path(__file__).with_name("gemm_tuners.py")
@@ -88,6 +90,11 @@ def report(name: str, runs: list[Run], truth: np.ndarray, ours_s: float, extra: 
     )
 
 
+def first_in_new_process() -> Run:
+    done = subprocess.run([sys.executable, __file__, "first"], stdout=subprocess.PIPE, check=True, timeout=900)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def compare_compiled(runs: int, with_triton: bool) -> None:
     inputs = make_operands()
     fitting = compile_all(inputs)
@@ -95,7 +102,8 @@ def compare_compiled(runs: int, with_triton: bool) -> None:
     ours = [timed(tune_with_disttune, inputs) for _ in range(runs)]
     truth, ours_s = true_times_us(inputs, fitting), float(np.median([seconds for seconds, _ in ours]))
     report("disttune", ours, truth, ours_s)
-    report("disttune, first in a process", [first], truth, ours_s)
+    firsts = [first, *(first_in_new_process() for _ in range(FIRST_RUNS - 1))]
+    report("disttune, first in a process", firsts, truth, ours_s)
     report("FlashInfer's protocol", [timed(tune_with_fixed_protocol, inputs)], truth, ours_s)
     if with_triton:
         report("triton.autotune", [timed(tune_with_triton, inputs)], truth, ours_s)
@@ -129,11 +137,15 @@ def compare_cold(runs: int, with_triton: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=("compiled", "cold"))
+    parser.add_argument("mode", choices=("compiled", "cold", "first"))
     parser.add_argument("--runs", type=int, default=5, help="of disttune (default: 5)")
     parser.add_argument("--without-triton", action="store_true", help="leave out the slowest baseline")
     options = parser.parse_args()
     logging.getLogger("disttune").setLevel(logging.ERROR)  # every run would say which configurations don't fit
+    if options.mode == "first":
+        compile_all(inputs := make_operands())
+        print(json.dumps(timed(tune_with_disttune, inputs)))
+        return
     {"compiled": compare_compiled, "cold": compare_cold}[options.mode](options.runs, not options.without_triton)
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, {versions}")

@@ -19,6 +19,7 @@ _GROUPS = {
     "cli/job/test_launchers.py": "examples",
     "cli/test_docs.py": "commands",
     "comm/test_schedules.py": "untimed",
+    "integrations/overlap": "commands",
     "integrations/triton_takeover": "interpreter",
     "integrations/tunable": "untimed",
     "kernels": "commands",
