@@ -56,6 +56,8 @@ test-triton: $(INSTALLED) $(OLDEST_TRITON)
 		--ignore=tests/integrations/triton_takeover/test_scripts.py tests/timing/test_compiling.py
 	env -u TRITON_INTERPRET PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest \
 		tests/integrations/overlap/test_overlap.py -k "goes_on or launched_once or addresses"
+	env -u TRITON_INTERPRET PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest \
+		tests/ranks/test_kernel_transfer.py -k "two_hosts and MPI"
 	PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest tests/kernels/test_shipping.py -k moved
 
 # pytest exits with 0 when it skips everything, so each rank's report must show tests that ran and passed.

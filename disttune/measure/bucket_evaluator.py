@@ -104,6 +104,10 @@ class BucketEvaluator(Evaluator):
     def launched_by(self, candidate: Candidate) -> Launched:
         return self._local.launched_by(candidate)
 
+    def launch_again(self, candidate: Candidate) -> None:
+        if not self._is_isolating():  # a sample may replay a graph, which shows no launch
+            self._local.run_once(candidate, again=True)
+
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> FirstLaunches:
         if self._may_skip_first_launches and limit_s == math.inf:
             # The fallback is usually a library, which loads other kernels for other shapes.

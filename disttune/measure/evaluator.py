@@ -45,6 +45,10 @@ class Evaluator:
         self._note(f"timing {self._subject}")
         return self._launcher.sample(batch, graph)
 
+    def launch_again(self, candidate: Candidate) -> None:
+        """For a caller that watches which kernels it launches in this process."""
+        self.sample([candidate], self._launcher.graph)
+
     def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
         """One sample of each, on inputs that are cut to `size`. None if they can't be."""
         return None

@@ -113,9 +113,9 @@ class LocalLauncher:
                     self._prepare_with(runner, next(iter(listed.values())))
             self._prepared.add(name)
 
-    def run_once(self, candidate: Candidate) -> Failure | None:
+    def run_once(self, candidate: Candidate, *, again: bool = False) -> Failure | None:
         return self._obstacle() or (
-            None if candidate in self._has_run else self._first_launch(candidate, self._untimed)
+            None if candidate in self._has_run and not again else self._first_launch(candidate, self._untimed)
         )
 
     def make_ready(self, candidate: Candidate) -> Failure | None:

@@ -28,6 +28,7 @@ class RankGroup:
         self._channel = channel
         self._doing = doing
         self._barred = barred or Barred()
+        self._lasting: dict[Callable[..., Any], dict[int, Any]] = {}
 
     def ask(self, order: Callable[..., Reply], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Reply]:
         """One round: the ranks in `arguments` carry out the order at the same time."""
@@ -44,6 +45,12 @@ class RankGroup:
 
     def ask_all(self, order: Callable[..., Reply], *arguments: Any) -> dict[int, Reply]:
         return self.ask(order, dict.fromkeys(self.ranks, arguments))
+
+    def ask_once(self, order: Callable[..., Reply]) -> dict[int, Reply]:
+        """For replies that don't change."""
+        if order not in self._lasting:
+            self._lasting[order] = self.ask_all(order)
+        return self._lasting[order]
 
     def dismiss(self) -> None:
         if self._channel is not None:

@@ -13,6 +13,7 @@ from disttune.measure.reports import Banned, Failure, Screening
 from disttune.search import Measurement
 from disttune.selection.acceptance import Acceptance
 from disttune.selection.group_race import GroupRace
+from disttune.selection.kernel_transfer import send_kernels
 from disttune.selection.member import Member
 from disttune.selection.rank_group import RankGroup
 from disttune.serving.call import Candidate
@@ -159,6 +160,8 @@ class ParallelScheduler:
                 self._finals.insist_on_events()
 
     def _promote(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        new = [c for c in candidates if c in self.screened and c not in self._finals.timed_by]
+        send_kernels(self._rank_group, {candidate: self._owners[candidate] for candidate in new}, self._timed_by)
         self._finals.enter({candidate: self._timed_by[candidate] for candidate in candidates}, whatever_it_takes=True)
         return self._acceptance.decide()
 
