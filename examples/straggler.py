@@ -15,7 +15,7 @@ import disttune
 
 SLOW_RANK, SLOWDOWN = 2, 1.6
 
-comm = disttune.init()
+comm = disttune.init(grace_s=10)  # every rank takes part in each race, even one that is late for it
 
 
 def pretend_to_work(milliseconds: float) -> None:

@@ -18,6 +18,7 @@ _GROUPS = {
     "cli/job/test_engine.py": "examples",
     "cli/job/test_launchers.py": "examples",
     "cli/test_docs.py": "commands",
+    "comm/test_many_ranks.py": "untimed",
     "comm/test_schedules.py": "untimed",
     "integrations/overlap": "commands",
     "integrations/triton_takeover": "interpreter",

@@ -6,6 +6,7 @@ from disttune.comm.communicator import Communicator
 from disttune.comm.errors import DistributedError, name_ranks
 from disttune.comm.mailbox import Address, Mailbox
 from disttune.comm.mapping import Mapping
+from disttune.comm.meetings import Meeting, Meetings
 from disttune.comm.mpi import MPIDist
 from disttune.comm.peers import Peers
 from disttune.comm.rendezvous import Apart, Rendezvous, Together
@@ -20,6 +21,8 @@ __all__ = [
     "MPIDist",
     "Mailbox",
     "Mapping",
+    "Meeting",
+    "Meetings",
     "Peers",
     "Rendezvous",
     "Together",

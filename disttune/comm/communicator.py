@@ -55,6 +55,7 @@ class Communicator:
         self.mailbox = Mailbox(transport or SoloTransport(), check_seconds(timeout_s, "timeout_s"))
         self.mapping = mapping or Mapping()
         self.grace_s = min(DEFAULT_GRACE_S, timeout_s / 2) if grace_s is None else check_seconds(grace_s, "grace_s")
+        self.waits_at_misses = grace_s is not None  # under `PARALLEL`; otherwise only collective ops use `grace_s`
         self.channel = Channel(self.mailbox, range(self.world_size), ("collectives",))
         # The nth tuning context on one rank meets the nth on another. Visits are contexts that only an op brought here.
         self.scopes_opened = self.visits = 0
@@ -62,6 +63,7 @@ class Communicator:
         # Knowing the processes lets an op's own group be found among the job's ranks, whatever its back end.
         members = self.channel.exchange("joining disttune's communicator", (process, socket.gethostname()), list)
         self.processes: tuple[str, ...] = tuple(process for process, _ in members)
+        self.rank_of = {process: rank for rank, process in enumerate(self.processes)}
         self.hosts: tuple[str, ...] = tuple(host for _, host in members)
         self.everyone = " ".join(self.processes)  # a name for all of them together
 

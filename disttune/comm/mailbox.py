@@ -68,6 +68,10 @@ class Mailbox:
                 for sender, body in self._messages.pop(address):
                     listener(address, sender, body)
 
+    def holding_listeners(self) -> contextlib.AbstractContextManager[Any]:
+        """No listener runs meanwhile, so their state can be changed."""
+        return self._lock
+
     def abort(self, peers: Iterable[int], scope: Address, cause: str) -> None:
         """Make every wait within `scope` raise, here and on `peers`."""
         with self._lock:

@@ -62,7 +62,7 @@ class MPIDist(Communicator):
         mapping: How the job's ranks are grouped.
         comm: An mpi4py communicator, by default `COMM_WORLD`. Tuning uses a private duplicate of it.
         timeout_s: How long a rank may stay silent, as in `init`.
-        grace_s: How long a rank waits for its group at a miss, as in `init`.
+        grace_s: How long a rank waits for its whole group, as in `init`.
 
     >>> from mpi4py import MPI
     >>> world = MPI.COMM_WORLD

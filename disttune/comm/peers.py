@@ -31,6 +31,7 @@ class Peers:
         assert group is not None
         mapping = Mapping(size, group.rank(), tp_size=size)
         self._own = TorchDist(mapping, group, timeout_s=job.mailbox.timeout_s, grace_s=job.grace_s)
+        self._own.waits_at_misses = job.waits_at_misses
         end_with_group(self._own)
 
     def communicator(self, job: Communicator) -> Communicator:

@@ -1,7 +1,8 @@
 """How ranks find out whether they have all come for the same thing.
 
-A rank announces a topic at most once, and follows that with exactly one vote. The ranks go on together only if
-all of them commit. So they all reach the same decision, however their grace periods fall.
+A rank announces a topic at most once, and follows that with exactly one vote. The first member talks to all, and the
+others only to it. It votes last, and commits only if all have. So they all reach the same decision, however their
+grace periods fall, with four messages for each of the others.
 """
 
 import time
@@ -35,14 +36,16 @@ class Rendezvous:
     def __init__(self, mailbox: Mailbox, members: Sequence[int], scope: Address, grace_s: float) -> None:
         self._mailbox = mailbox
         self._members = tuple(members)
-        self._peers = [member for member in members if member != mailbox.rank]
+        self._is_first = mailbox.rank == self._members[0]
+        self._peers = self._members[1:] if self._is_first else self._members[:1]
         self._scope = scope
         self._address: Address = (*scope, _RENDEZVOUS, self._members)
-        self._grace = _Grace(grace_s)
+        self._grace_s = grace_s
+        self._silent: set[int] = set()  # late once, and not heard from since: they are hardly waited for
         self._attended: Counter[Hashable] = Counter()
         self._announced: dict[Topic, dict[int, tuple[str, Any]]] = defaultdict(dict)
         self._objections: dict[Topic, str] = {}
-        self._commits: dict[Topic, set[int]] = defaultdict(set)
+        self._commits: dict[Topic, dict[int, list[Any]]] = defaultdict(dict)  # the first member's has the notes
         self._undecided: dict[int, tuple[Topic, str]] = {}
         self._clashing: list[Topic] = []
         self._left: set[int] = set()
@@ -81,10 +84,11 @@ class Rendezvous:
         try:
             self._mailbox.send(self._peers, self._address, (_ANNOUNCE, topic, (doing, note)))
             self._vote(topic, doing)
-            self._mailbox.wait(self._address, lambda: self._yet_to_vote(topic), doing)
+            if not self._is_first:
+                self._mailbox.wait(self._address, lambda: self._yet_to_vote(topic), doing)
             if topic in self._objections:
                 return Apart(self._objections[topic])
-            notes = [self._announced[topic][member][1] for member in self._members]
+            notes = self._notes(topic) if self._is_first else self._commits[topic][self._members[0]]
             return Together(Channel(self._mailbox, self._members, (*self._scope, self._members, topic)), notes)
         finally:
             self._attended[subject] += 1
@@ -100,12 +104,19 @@ class Rendezvous:
                 doing,
                 gives_up=topic[0] is not None,
             )
+            if self._is_first:
+                self._mailbox.wait(self._address, lambda: self._yet_to_vote(topic), doing)
         except BaseException as error:
             self._objections[topic] = blame(self._mailbox.rank, doing, error)
             raise
         finally:
-            receipt = self._mailbox.send(self._peers, self._address, (_VOTE, topic, self._ballot(topic)))
-        self._mailbox.deliver(receipt, _SHORTEST_GRACE_S)
+            ballot = self._ballot(topic)
+            notes = self._notes(topic) if self._is_first and not ballot else []
+            receipt = self._mailbox.send(self._peers, self._address, (_VOTE, topic, (ballot, notes)))
+        self._mailbox.deliver(receipt, self._mailbox.timeout_s if notes else _SHORTEST_GRACE_S)
+
+    def _notes(self, topic: Topic) -> list[Any]:
+        return [self._announced[topic][member][1] for member in self._members]
 
     def _ballot(self, topic: Topic) -> dict[Topic, str]:
         """The topics that this rank withdraws from: none to commit, or else its own and one that it clashed with.
@@ -137,7 +148,9 @@ class Rendezvous:
                 return f"the ranks want different things. {list_by_state(steps)}"
         if len(set(steps.values())) > 1:
             return f"the ranks disagree. {list_by_state(steps)}"
-        if not strict and (late := self._grace.expired(absent, waited_s)):
+        late = [peer for peer in absent if waited_s >= (_SHORTEST_GRACE_S if peer in self._silent else self._grace_s)]
+        if late and not strict:
+            self._silent.update(late)
             return f"{name_ranks(late)} didn't come within {waited_s:.2g} s"
         return None
 
@@ -150,7 +163,7 @@ class Rendezvous:
 
     def _read_messages(self) -> None:
         for peer, (kind, topic, content) in self._mailbox.take(self._address):
-            self._grace.heard_from(peer)
+            self._silent.discard(peer)
             if kind == _LEFT:
                 self._left.add(peer)
                 continue
@@ -160,31 +173,9 @@ class Rendezvous:
                     self._announced[topic][peer] = content
                 continue
             self._undecided.pop(peer, None)
-            if not content and not self._is_past(topic):
-                self._commits[topic].add(peer)
-            for refused, objection in content.items():
+            ballot, notes = content
+            if not ballot and not self._is_past(topic):
+                self._commits[topic][peer] = notes
+            for refused, objection in ballot.items():
                 if not self._is_past(refused):
                     self._objections.setdefault(refused, objection)
-
-
-class _Grace:
-    """How long to wait for each rank. It shrinks for one that has been late, so that absence is paid for once."""
-
-    def __init__(self, full_s: float) -> None:
-        self._full_s = full_s
-        self._times_late: Counter[int] = Counter()
-        self._silent: set[int] = set()
-
-    def expired(self, absent: list[int], waited_s: float) -> list[int]:
-        late = [peer for peer in absent if waited_s >= self._allowance_s(peer)]
-        self._times_late.update(peer for peer in late if peer not in self._silent)
-        self._silent.update(late)
-        return late
-
-    def heard_from(self, peer: int) -> None:
-        self._silent.discard(peer)
-
-    def _allowance_s(self, peer: int) -> float:
-        if peer in self._silent:
-            return min(self._full_s, _SHORTEST_GRACE_S)
-        return self._full_s * 0.5 ** min(self._times_late[peer], 5)

@@ -29,7 +29,7 @@ class TorchDist(Communicator):
         mapping: How the job's ranks are grouped.
         group: The process group, by default that of all ranks.
         timeout_s: How long a rank may stay silent, as in `init`.
-        grace_s: How long a rank waits for its group at a miss, as in `init`.
+        grace_s: How long a rank waits for its whole group, as in `init`.
 
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

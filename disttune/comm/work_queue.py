@@ -31,7 +31,12 @@ class WorkQueue:
             self._mailbox.forget(self._requests)
             del self._may_take  # it may refer to the caller, in a cycle
 
-    def items(self, put: Sequence[Any]) -> Iterator[Any]:
+    def put(self, items: Sequence[Any]) -> None:
+        """For the leader."""
+        with self._lock:
+            self._items += items
+
+    def items(self, put: Sequence[Any] = ()) -> Iterator[Any]:
         """Put items in, and then take one at a time until none is left for this rank. So none of its own is lost."""
         while taken := self._exchange(put):
             put = ()
@@ -39,6 +44,7 @@ class WorkQueue:
 
     def _exchange(self, put: Sequence[Any]) -> list[Any]:
         if self._mailbox.rank == self._leader:
+            self._mailbox.poll()  # where no thread answers, the others get their turn here
             return self._take(self._leader, put)
         replies: list[tuple[int, list[Any]]] = []
 
@@ -55,7 +61,7 @@ class WorkQueue:
         self._mailbox.send([sender], self._replies, self._take(sender, put))
 
     def _take(self, rank: int, put: Sequence[Any]) -> list[Any]:
+        self.put(put)
         with self._lock:
-            self._items += put
             index = next((index for index, item in enumerate(self._items) if self._may_take(rank, item)), None)
             return [] if index is None else [self._items.pop(index)]

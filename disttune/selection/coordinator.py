@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from disttune.cache import Entry, Evidence, StorageKey, merge_into
@@ -38,8 +38,11 @@ class Search(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, rank_group: RankGroup, participant: Participant, deadline: Deadline) -> None:
+    def __init__(
+        self, rank_group: RankGroup, participant: Participant, deadline: Deadline, compiled_on: Mapping[Candidate, int]
+    ) -> None:
         self._rank_group, self.participant, self.deadline = rank_group, participant, deadline
+        self._compiled_on = compiled_on
         self._deals = participant.strategy is DistributedTuningStrategy.PARALLEL and len(rank_group.ranks) > 1
 
     def adopt_from_earlier_stages(self, buckets: Sequence[Bucket]) -> None:
@@ -50,6 +53,14 @@ class Coordinator:
         lookup_keys = list(map(participant.lookup_key, buckets))
         if entries := participant.scope.session.stages.tuned_earlier(lookup_keys, f"tuning {op!r}"):
             self._rank_group.ask_all(Participant.adopt, entries)
+
+    def makes_way(self, buckets: Sequence[Bucket]) -> bool:
+        """If more ranks have come for this miss, `buckets` are left to a new meeting, which has those ranks too."""
+        is_partial = len(self._rank_group.ranks) < len(self.participant.group) and self.participant.meeting is not None
+        if not is_partial or not any(self._rank_group.ask_all(Participant.is_awaited).values()):
+            return False
+        self._rank_group.ask_all(Participant.postpone, buckets)
+        return True
 
     def open(self, bucket: Bucket) -> OpenBucket | None:
         """None if the bucket is pinned, or has been given up."""
@@ -157,6 +168,7 @@ class Coordinator:
             race.enter(timed_by)
             return Search(acceptance, {}, len(race.tried))
         owners = self.participant.scope.session.owners.setdefault((self.participant.call.op, race.rank_group.ranks), {})
+        owners.update(self._compiled_on)
         scheduler = ParallelScheduler(acceptance, timed_by, owners)
         scheduler.run()
         return Search(acceptance, scheduler.failures, len(scheduler.tried | race.tried))

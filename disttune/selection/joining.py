@@ -3,20 +3,15 @@
 from typing import Any, NamedTuple
 
 from disttune.cache.launch_notes import Note
-from disttune.comm import Apart, Channel, DistributedError, Together
+from disttune.comm import Apart, DistributedError, Together
 from disttune.comm.errors import list_by_state
+from disttune.selection.open_miss import OpenMiss, describe_miss, expect_other_picks
 from disttune.selection.participant import Participant
+from disttune.selection.plan import Plan
 from disttune.spec import DistributedTuningStrategy as Strategy
-from disttune.spec.identity import digest
 from disttune.spec.space import Bucket
 
 _STRICT = (Strategy.BROADCAST, Strategy.MERGE)
-
-
-class Plan(NamedTuple):
-    channel: Channel | None  # None for a rank that works alone
-    buckets: list[Bucket]
-    budget_s: float
 
 
 class _History(NamedTuple):
@@ -37,7 +32,7 @@ def meets_at_every_call(participant: Participant) -> bool:
     return len(participant.group) > 1 and (is_strict or participant.lockstep)
 
 
-def join(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None:
+def join(participant: Participant, picks: dict[Bucket, Any]) -> Plan | OpenMiss | None:
     """`picks` has None for each bucket that this rank misses. Returns None if there is nothing to tune."""
     scope, is_nested = participant.scope, bool(participant.scope.state.ops_in_progress)
     missing = [bucket for bucket, pick in picks.items() if pick is None]
@@ -47,7 +42,7 @@ def join(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None:
         return Plan(None, missing, scope.budget.left_s)
     if is_nested and not participant.lockstep:  # the other ranks are busy with tactics of their own
         return _alone(participant, missing)
-    return _with_all(participant, picks) if meets_at_every_call(participant) else _if_all_come(participant, missing)
+    return _with_all(participant, picks) if meets_at_every_call(participant) else _at_a_miss(participant, missing)
 
 
 def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None:
@@ -92,19 +87,21 @@ def _check_uniform(op: str, buckets: dict[int, Bucket]) -> None:
         raise DistributedError(f"{op!r} has uniform=True, but its ranks make different calls. {listed}")
 
 
-def _if_all_come(participant: Participant, missing: list[Bucket]) -> Plan | None:
-    call, scope = participant.call, participant.scope
-    keys = [participant.lookup_key(bucket)[0] for bucket in missing]
-    details = " ".join(filter(None, (keys[-1].inputs, keys[-1].options, *keys[-1].runners)))
-    doing = f"tuning {call.op!r} at {keys[-1].shapes} ({details})"
-    met = _invite(participant, digest(repr(keys)), doing, scope.budget.left_s)
+def _at_a_miss(participant: Participant, missing: list[Bucket]) -> Plan | OpenMiss | None:
+    op, session = participant.call.op, participant.scope.session
+    comm = session.comm_for(participant.call.config)
+    miss = OpenMiss(participant, missing) if session.ranks_of(participant.group) or is_implicit(participant) else None
+    if miss is not None and (not comm.waits_at_misses or miss.has_offers()):
+        return miss
+    met = _invite(participant, *describe_miss(participant, missing), participant.scope.budget.left_s)
     if isinstance(met, Together):
         return Plan(met.channel, missing, min(met.notes))
-    if scope.session.ranks_of(participant.group) or is_implicit(participant):
-        return go_on_alone(participant, missing, met.reason)
-    # These ranks don't leave the block together, so they couldn't come to one pick then.
-    participant.give_up(missing, f"its own group didn't meet: {met.reason}", 0, missing)
-    return None
+    if miss is None:  # these ranks don't leave the block together, so they couldn't come to one pick then
+        participant.give_up(missing, f"its own group didn't meet: {met.reason}", 0, missing)
+    else:
+        message = "rank %d starts on %r without its whole group: %s"
+        participant.scope.notices.warn(("apart", op), message, participant.rank, op, met.reason)
+    return miss
 
 
 def _invite(participant: Participant, subject: str, doing: str, note: Any) -> Together | Apart:
@@ -124,7 +121,5 @@ def go_on_alone(participant: Participant, missing: list[Bucket], reason: str) ->
 
 
 def _alone(participant: Participant, missing: list[Bucket]) -> Plan:
-    session = participant.scope.session
-    if ranks := session.ranks_of(participant.group):
-        session.lone.tuned.update((participant.lookup_key(bucket), ranks) for bucket in missing)
+    expect_other_picks(participant, missing)
     return Plan(None, missing, participant.scope.budget.left_s)

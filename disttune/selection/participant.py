@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from disttune import kernels
 from disttune.cache import Entry, decode_tactic
+from disttune.comm import Meeting
 from disttune.isolation import stop_idle_worker
 from disttune.measure import crashes
 from disttune.measure.bucket_evaluator import BucketEvaluator, History
@@ -39,6 +40,9 @@ class Participant(Member[BucketEvaluator]):
         self._history = History()
         self._pins = PinCheck(call, scope)
         self._lookup_key: LookupKey
+        self._opened_early: BucketInfo | Failure | None = None
+        self.meeting: Meeting | None = None  # the one that it is in, if ranks may have come too late for it
+        self.postponed: Sequence[Bucket] = ()  # what that meeting has left for the next
 
     def lookup_key(self, bucket: Bucket) -> LookupKey:
         size = len(self.group) if self.call.config.collective else None
@@ -85,6 +89,20 @@ class Participant(Member[BucketEvaluator]):
         finally:
             self.close()
 
+    def take_over(self, bucket: Bucket, entry: Entry) -> bool:
+        """Keep what other ranks of the group have just tuned, if this one lists the same and the pick passes here."""
+        self.adopt([entry])
+        try:
+            if isinstance(info := self.open(bucket), BucketInfo) and (pick := info.held) is not None:
+                if self.prepare([pick.runner]) is None and self.uphold(self.verify(pick), "other ranks'"):
+                    self.keep()
+                    return True
+                self.scope.session.lone.refuse(entry)
+            self._state.table.drop(self._lookup_key)
+            return False
+        finally:
+            self.close()
+
     def _check_pin_alone(self, bucket: Bucket) -> bool:
         try:
             if isinstance(info := self.open(bucket), Failure):
@@ -110,7 +128,15 @@ class Participant(Member[BucketEvaluator]):
         self._pins.accept(self._lookup_key, self.group if self.lockstep else ())
         return True
 
+    def open_early(self, bucket: Bucket) -> BucketInfo | Failure:
+        """Before the group is complete. Its order to open this bucket will find it open."""
+        self._opened_early = self.open(bucket)
+        return self._opened_early
+
     def open(self, bucket: Bucket) -> BucketInfo | Failure:
+        info, self._opened_early = self._opened_early, None
+        if info is not None and self._lookup_key == self.lookup_key(bucket):
+            return info
         self.close()
         self._lookup_key = lookup_key = self.lookup_key(bucket)
         note = self.scope.session.note_work
@@ -145,7 +171,7 @@ class Participant(Member[BucketEvaluator]):
             return Failure.of(self.rank, error)
         return None
 
-    def uphold(self, checked: CheckResult) -> bool:
+    def uphold(self, checked: CheckResult, whose: str = "loaded") -> bool:
         """Whether the open bucket's loaded entry stands. Code that no version covers may have changed since."""
         entry = self.entry_at(self._lookup_key)
         assert entry is not None
@@ -156,7 +182,7 @@ class Participant(Member[BucketEvaluator]):
             self._state.table.already_run.add((self._lookup_key, pick.text))
             return True
         cause = checked.failure or checked.skipped_because
-        self._warn("broken", "the loaded pick for %r fails, so it is tuned again: %s", self.call.op, cause)
+        self._warn("broken", "the %s pick for %r fails, so it is tuned again: %s", whose, self.call.op, cause)
         self._withdraw(entry)
         return False
 
@@ -205,7 +231,8 @@ class Participant(Member[BucketEvaluator]):
         return self.scope.take_inner_entries()
 
     def adopt(self, entries: list[Entry]) -> None:
-        """Entries that other ranks have made in this block: for ops inside tactics, or in an earlier stage."""
+        """Entries that other ranks have made in this block, without this one."""
+        self._opened_early = None  # it may hold one now
         self._state.table.put(entries)
         self.scope.fresh.update(entry.tuning_id for entry in entries)
 
@@ -221,7 +248,14 @@ class Participant(Member[BucketEvaluator]):
         self._state.notices.said(("miss", self.call.op))
         self._warn(reason.partition(":")[0], "%r is left untuned, because %s", self.call.op, reason)
 
+    def is_awaited(self) -> bool:
+        return self.meeting is not None and self.meeting.has_latecomers()
+
+    def postpone(self, buckets: Sequence[Bucket]) -> None:
+        self.postponed = buckets
+
     def close(self, *, quietly: bool = False) -> None:
+        self._opened_early = None
         evaluator, self._evaluator, self.local_race = self._evaluator, None, None
         if evaluator is not None:
             self._stats.samples += evaluator.samples

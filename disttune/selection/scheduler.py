@@ -24,7 +24,7 @@ FINALISTS = 3
 _SCREENING_SHARE = 0.75  # of what is left of the budget
 _CHALLENGE_BELOW = 0.85  # of the leader's time
 _CHALLENGES = 2
-_WORTH_A_MESSAGE_S = 0.05  # as the mean time of a first launch
+SLOW_LAUNCH_S = 0.05  # above this mean, a first launch is worth a message, and not worth repeating on another rank
 
 
 def deal(timed_by: Mapping[Item, Sequence[int]], owners: dict[Item, int]) -> set[Item]:
@@ -49,7 +49,7 @@ def warm_share(member: Member[Any], kept: list[Candidate], new: list[Candidate])
         for count, candidate in enumerate(new, 1):
             taken.append(candidate)
             yield candidate
-            if time.monotonic() - started > _WORTH_A_MESSAGE_S * (count + 1):
+            if time.monotonic() - started > SLOW_LAUNCH_S * (count + 1):
                 for pulled in member.queue.items(new[count:]):
                     taken.append(pulled)
                     yield pulled

@@ -11,8 +11,10 @@ from disttune.comm.traffic import Barred, communication_barred, refuse_if_barred
 from disttune.measure import crashes
 from disttune.measure.budget import Deadline
 from disttune.selection.coordinator import OUT_OF_TIME, Coordinator
-from disttune.selection.joining import Plan, go_on_alone, is_implicit, join, meets_at_every_call
+from disttune.selection.joining import go_on_alone, is_implicit, join, meets_at_every_call
+from disttune.selection.open_miss import OpenMiss
 from disttune.selection.participant import Participant
+from disttune.selection.plan import Plan
 from disttune.selection.rank_group import RankGroup, UndeclaredCommunication
 from disttune.serving.call import Call, Candidate
 from disttune.session.scope import Scope
@@ -41,24 +43,34 @@ def tune_call(call: Call, scope: Scope) -> bool:
     # 2. Join the ranks that tune the rest. The first of them leads phases 3 to 6, and the others do as it asks.
     if (plan := join(participant, picks)) is not None:
         try:
-            _carry_out(participant, plan)
+            _tune(participant, plan)
         except DistributedError as error:
-            if plan.channel is None or participant.lockstep or not is_implicit(participant):
+            is_alone = isinstance(plan, Plan) and plan.channel is None
+            if is_alone or participant.lockstep or not is_implicit(participant):
                 raise
             left = [bucket for bucket in plan.buckets if participant.settled_pick(bucket) is None]
-            _carry_out(participant, go_on_alone(participant, left, str(error)))
+            _tune(participant, go_on_alone(participant, left, str(error)))
         if participant.lockstep and any(_is_rival(call, participant.settled_pick(bucket)) for bucket in plan.buckets):
             scope.state.agreement.expect_picks([call.op], participant.group)
     return not meets_at_every_call(participant)
 
 
-def _carry_out(participant: Participant, plan: Plan) -> None:
-    with _rank_group(participant, plan) as rank_group:
-        if rank_group.leads:
-            _lead(Coordinator(rank_group, participant, Deadline(plan.budget_s)), plan.buckets)
-            rank_group.dismiss()
+def _tune(participant: Participant, plan: Plan | OpenMiss) -> None:
+    with _tuning(participant, plan) as barred:
+
+        def carry_out(plan: Plan) -> None:
+            doing = f"tuning {participant.call.op!r}"
+            rank_group = RankGroup(participant, participant.rank, plan.channel, doing, barred)
+            if rank_group.leads:
+                _lead(Coordinator(rank_group, participant, Deadline(plan.budget_s), plan.compiled_on), plan.buckets)
+                rank_group.dismiss()
+            else:
+                rank_group.follow()
+
+        if isinstance(plan, OpenMiss):
+            plan.settle(carry_out)
         else:
-            rank_group.follow()
+            carry_out(plan)
 
 
 def _tune_bucket(coordinator: Coordinator, bucket: Bucket) -> None:
@@ -102,6 +114,8 @@ def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
             if coordinator.deadline.passed() and not participant.lockstep:
                 coordinator.give_up(buckets[position:], OUT_OF_TIME)
                 break
+            if position and coordinator.makes_way(buckets[position:]):
+                break
             progress(call.op, position, len(buckets))
             _tune_bucket(coordinator, bucket)
         progress(call.op, len(buckets), len(buckets))
@@ -117,12 +131,12 @@ def _is_rival(call: Call, pick: Candidate | str | None) -> bool:
 
 
 @contextlib.contextmanager
-def _rank_group(participant: Participant, plan: Plan) -> Iterator[RankGroup]:
+def _tuning(participant: Participant, plan: Plan | OpenMiss) -> Iterator[Barred | None]:
     op, scope, started = participant.call.op, participant.scope, time.monotonic()
     doing = f"tuning {op!r}"
     try:
         with scope.budget.spending(), working(participant) as barred:
-            yield RankGroup(participant, participant.rank, plan.channel, doing, barred)
+            yield barred
     except BaseException as error:
         # The others are waiting for this rank, whether or not its caller carries on.
         if (channel := plan.channel) is not None and is_implicit(participant):

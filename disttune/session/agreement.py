@@ -85,7 +85,7 @@ class _Vote:
     """One group's comparisons. A rank's nth meets the others' nth."""
 
     def __init__(self, comm: Communicator, group: tuple[str, ...]) -> None:
-        members = sorted(map(comm.processes.index, group))
+        members = sorted(comm.rank_of[process] for process in group)
         self._rendezvous = Rendezvous(comm.mailbox, members, ("serving",), comm.grace_s)
         self._lock = threading.Lock()
         self._ended: str | None = None

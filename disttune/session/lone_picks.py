@@ -1,4 +1,4 @@
-"""Ranks that should have tuned a bucket together, but each did alone, end the block with one pick for it."""
+"""Where only some ranks of a group have tuned a bucket together, all end the block with one pick for it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from disttune.cache.pins import name_among
 from disttune.comm import Channel
 from disttune.log import Notices
 from disttune.serving.call import LookupKey
-from disttune.serving.table import EntryTable
+from disttune.serving.table import EntryTable, lookup_key_of
 from disttune.session.summary import RunSummary
 
 Lone = tuple[LookupKey, tuple[int, ...]]  # a bucket, and the job's ranks that share its pick
@@ -24,13 +24,19 @@ class View(NamedTuple):
 
     entry: Entry | None
     gave_up: bool
+    refused: set[tuple[str, str]]  # other ranks' picks that failed its check
 
 
 class LonePicks:
     def __init__(self, table: EntryTable, summary: RunSummary, notices: Notices) -> None:
         self.tuned: set[Lone] = set()
         self.given_up: set[LookupKey] = set()
+        self._refused: dict[LookupKey, set[tuple[str, str]]] = {}
         self._table, self._summary, self._notices = table, summary, notices
+
+    def refuse(self, entry: Entry) -> None:
+        """This rank has tried to take `entry` over. Its own race may never check that pick again."""
+        self._refused.setdefault(lookup_key_of(entry), set()).add(_pick_of(entry))
 
     def unify(self, channel: Channel, everyones: Sequence[Lone]) -> None:
         """Collective over the job, whose ranks all pass the same list."""
@@ -40,7 +46,10 @@ class LonePicks:
             return [one_pick([views[member][n] for member in ranks]) for n, (_, ranks) in enumerate(everyones)]
 
         own = {n: lookup_key for n, (lookup_key, ranks) in enumerate(everyones) if rank in ranks}
-        views = {n: View(self._table.find(lookup_key), lookup_key in self.given_up) for n, lookup_key in own.items()}
+        views = {
+            n: View(self._table.find(lookup_key), lookup_key in self.given_up, self._refused.get(lookup_key, set()))
+            for n, lookup_key in own.items()
+        }
         picks = channel.exchange("agreeing on what was tuned alone", views, decide)
         for n, lookup_key in own.items():
             if (pick := picks[n]) is not None:
@@ -67,7 +76,9 @@ def one_pick(views: Sequence[View]) -> Entry | None:
     if any(view.gave_up and view.entry is None for view in views):
         return None
     votes = Counter(map(_pick_of, entries))
-    fit = [entry for entry in entries if all(_suits(entry, other) for other in entries)]
+    refused = set().union(*(view.refused for view in views))
+    tunings = {entry.tuning_id: entry for entry in entries}.values()  # many ranks have the same one
+    fit = [e for e in tunings if _pick_of(e) not in refused and all(_suits(e, other) for other in tunings)]
     if not fit:
         return None
     best = max(fit, key=lambda entry: (entry.complete, votes[_pick_of(entry)], entry.tuned_at_us))
@@ -76,7 +87,7 @@ def one_pick(views: Sequence[View]) -> Entry | None:
     # The newest entry wins in the file, and over a rank's own.
     return best._replace(
         rank=None,
-        candidates={rank: digest for entry in (*entries, best) for rank, digest in entry.candidates.items()},
+        candidates={rank: digest for entry in (*tunings, best) for rank, digest in entry.candidates.items()},
         tuned_at_us=max(entry.tuned_at_us for entry in entries) + 1,
     )
 

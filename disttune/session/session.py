@@ -20,7 +20,7 @@ from disttune.cache import (
     read_stored,
 )
 from disttune.cache.launch_notes import Note
-from disttune.comm import Address, Channel, Communicator, DistributedError, Rendezvous
+from disttune.comm import Address, Channel, Communicator, DistributedError, Meetings, Rendezvous
 from disttune.comm.channel import blame
 from disttune.log import logger
 from disttune.measure.crashes import CrashLog
@@ -91,6 +91,7 @@ class Session:
             self._scope = (*self._outer._scope, "inner", self._outer._inner_sessions)
         self._channel = Channel(self._mailbox, self._ranks, (*self._scope, "world"))
         earlier = state.earlier_stages if self.comm is state.comm else ()
+        self.meetings = {self.comm: Meetings(self._mailbox, self._scope)}  # for ranks that can end with one pick
         self.stages = Stages(self._mailbox, self._scope, earlier, self.summary)
 
     @contextlib.contextmanager
@@ -117,12 +118,13 @@ class Session:
         """Meanwhile, searches are shared with the tuner's implicit group."""
         comm = self._state.comm
         self._guests[comm] = ("workers",)
+        self.meetings[comm] = Meetings(comm.mailbox, self._guests[comm])
         rendezvous = self.rendezvous(TuningConfig())
         try:
             with comm.mailbox.answering():
                 yield
         finally:
-            del self._guests[comm]
+            del self._guests[comm], self.meetings[comm]
             self._rendezvous_of = {key: value for key, value in self._rendezvous_of.items() if key[0] is not comm}
             with contextlib.suppress(DistributedError):
                 rendezvous.leave()
@@ -142,14 +144,14 @@ class Session:
 
     def ranks_of(self, group: Sequence[str]) -> tuple[int, ...]:
         """Empty unless the whole group is in the job."""
-        processes = self.comm.processes
-        return tuple(sorted(map(processes.index, group))) if set(group) <= set(processes) else ()
+        rank_of = self.comm.rank_of
+        return tuple(sorted(rank_of[process] for process in group)) if set(group) <= rank_of.keys() else ()
 
     def rendezvous(self, config: TuningConfig) -> Rendezvous:
         comm, group = self.comm_for(config), self._state.group_of(config)
         if (comm, group) not in self._rendezvous_of:
             scope = self._scope if comm is self.comm else self._visit(comm)
-            members = sorted(comm.processes.index(process) for process in group)
+            members = sorted(comm.rank_of[process] for process in group)
             self._rendezvous_of[comm, group] = Rendezvous(comm.mailbox, members, scope, comm.grace_s)
         return self._rendezvous_of[comm, group]
 

@@ -89,8 +89,8 @@ def init(
         tp_size: How many consecutive ranks form a group that tunes together. By default, the ranks of one stage.
         pp_size: The number of pipeline stages.
         timeout_s: How long a rank may stay silent before the others raise `DistributedError`.
-        grace_s: How long a rank waits for its group at a miss under `PARALLEL`, before it tunes alone.
-            By default 10, or half of `timeout_s` if that is less.
+        grace_s: How long the members of a collective op wait to compare their picks: by default 10, or half of
+            `timeout_s` if that is less. If it is given, a `PARALLEL` miss also waits that long for the whole group.
 
     Returns:
         The job's `Communicator`. Later calls return the same one, and change nothing.

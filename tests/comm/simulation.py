@@ -33,6 +33,7 @@ class World:
 
     def __init__(self, size, delay=lambda sender, receiver: HOP_S):
         self.now, self.delay = 0.0, delay
+        self.messages = 0
         self.nodes = [Node(self, rank, size) for rank in range(size)]
         self._alarms = []
         self._order = itertools.count()
@@ -56,7 +57,8 @@ class World:
                 if name.startswith("disttune.") and getattr(module, "time", None) is time:
                     patches.enter_context(mock.patch.object(module, "time", clock))
             for node in self.nodes:
-                threading.Thread(target=live, args=(node,), daemon=True).start()
+                # By this name, no rank takes the others for threads of its program, and watches them.
+                threading.Thread(target=live, args=(node,), name="disttune-rank", daemon=True).start()
                 self.wake(node, 0.0)
             self.pass_baton()
             assert self._all_done.wait(_REAL_LIMIT_S), "a rank is blocked outside the transport"
@@ -91,9 +93,10 @@ class Node(Transport):
         self._last_arrival = [0.0] * size
         self._is_listening = self._is_answering = False
 
-    def connect(self, tp_size=None, pp_size=1):
+    def connect(self, tp_size=None, pp_size=1, *, waits_at_misses=False):
         mapping = Mapping(self.size, self.rank, tp_size or self.size // pp_size, pp_size)
         self.comm = Communicator(self, mapping, TIMEOUT_S, GRACE_S, process=f"r{self.rank}")
+        self.comm.waits_at_misses = waits_at_misses  # as if `grace_s` were given, and not just scaled down
         self.comm.mailbox._answer_until = lambda stop: None  # `work` stands in for that thread
         return self.comm
 
@@ -101,6 +104,7 @@ class Node(Transport):
         for peer in () if self.is_dead else peers:
             if not self._is_answering:
                 self.on_step()  # so that a message may reach only some of its readers
+            self.world.messages += 1
             receiver, at = self.world.nodes[peer], self.world.now + self.world.delay(self.rank, peer)
             at = self._last_arrival[peer] = max(self._last_arrival[peer], at)
             heapq.heappush(receiver._inbox, (at, next(self.world._order), self.rank, data))

@@ -20,6 +20,13 @@ def check_picks(schedule):
         for mate in pick.group:
             theirs = schedule.picks.get((mate, name))
             assert theirs == pick or (theirs is None and schedule.outcomes[mate] is not None), schedule
+    for (rank, name), (tactic, is_broken) in schedule.served.items():
+        assert not is_broken, schedule
+        for mate in range(rank - rank % schedule.tp_size, rank):
+            assert schedule.served.get((mate, name), (tactic,))[0] == tactic, schedule
+            # Even in the block, unless a rank had reason to refuse the others' pick, or couldn't reach them.
+            if schedule.fault not in ("failing tactic", "stall", "death") and (mate, name) in schedule.picks:
+                assert schedule.picks[mate, name].tuning_id == schedule.picks[rank, name].tuning_id, schedule
 
 
 def check_endings(schedule):
@@ -42,7 +49,7 @@ def check_endings(schedule):
 
 def check_rerun(schedule, path):
     """Whatever the fault left in the file, a run without one ends with one pick for each group."""
-    rerun = dataclasses.replace(schedule, fault="none", picks={}).run(path)
+    rerun = dataclasses.replace(schedule, fault="none", picks={}, served={}).run(path)
     assert not any(rerun.outcomes), rerun
     for (rank, name), pick in rerun.picks.items():
         first = rerun.picks[rank - rank % rerun.tp_size, name]
@@ -65,7 +72,7 @@ def is_harmless(schedule):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_path):
-    struck, groups = Counter(), Counter()
+    struck, groups, used = Counter(), Counter(), set()
     for seed in range(FAULTS.index(fault), SCHEDULES, len(FAULTS)):
         path = tmp_path / f"{seed}.json" if seed % 5 == 0 else None
         schedule = Schedule.from_seed(seed).run(path)
@@ -75,11 +82,15 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
             assert {entry.key.op for entry in read_cache(path)} >= {name for _, name in schedule.picks}, schedule
             check_rerun(schedule, path)
         struck[schedule.struck] += 1
+        used |= schedule.used
         if fault == "grace":
-            groups[len(schedule.picks[schedule.victim, f"op{schedule.step}"].group) > 1] += 1
+            groups[schedule.victim in schedule.picks[schedule.victim, f"op{schedule.step}"].group] += 1
     assert struck[None] < struck.total() / 2
     if fault in ("exception", "death", "stall"):
         assert struck.keys() >= {"tuning", "leaving"}
+    assert used >= {"_answer", "taking over"}, "the queue and latecomers must meet every kind of fault"
+    if fault == "failing tactic":
+        assert "refuse" in used
     if fault == "grace":
         assert min(groups[True], groups[False]) >= 5, "the late rank must fall on both sides of the deadline"
 

@@ -6,13 +6,14 @@ from unittest import mock
 import pytest
 
 from disttune import AutoTuner, DistributedError, DistributedTuningStrategy
+from disttune.comm.meetings import GATHER_S
 from disttune.session.settings import Settings
 from tests.comm.simulation import GRACE_S, TIMEOUT_S, World
 from tests.ranks.scripted import Op, favouring
 
 
-def attached(node):
-    tuner, comm = AutoTuner(), node.connect()
+def attached(node, **options):
+    tuner, comm = AutoTuner(), node.connect(**options)
     tuner.setup_distributed_state(comm.mapping, comm)
     return tuner
 
@@ -36,7 +37,7 @@ def test_the_rounds_for_a_bucket_dont_grow_with_the_ranks(strategy):
 
 def test_only_the_first_miss_waits_out_the_grace_period_for_an_absent_rank():
     def program(node):
-        tuner = attached(node)
+        tuner = attached(node, waits_at_misses=True)
         with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             if node.rank == 2:
                 return node.work(5)
@@ -48,12 +49,12 @@ def test_only_the_first_miss_waits_out_the_grace_period_for_an_absent_rank():
 
     for first_s, *later_s in World(3).run(program)[:2]:
         assert first_s >= GRACE_S
-        assert max(later_s) < GRACE_S / 3
+        assert max(later_s) < GATHER_S + GRACE_S / 2
 
 
 def test_a_rank_that_read_an_announcement_and_then_left_turns_it_away():
     def program(node):
-        tuner = attached(node)
+        tuner = attached(node, waits_at_misses=True)
         with tuner.scopes.open(Settings(), None):
             node.work(0.1 * node.rank)
             strategy = DistributedTuningStrategy.PARALLEL if node.rank else DistributedTuningStrategy.MERGE
@@ -78,12 +79,13 @@ def test_a_rank_that_is_stuck_in_a_launch_is_named_in_the_end():
 
 
 @pytest.mark.parametrize("after_s", [0.0, 0.01, 0.02, 0.04, 0.1])
-def test_ranks_tune_together_again_after_work_on_rank_0_only(after_s):
+@pytest.mark.parametrize("waits_at_misses", [False, True])
+def test_ranks_tune_together_again_after_work_on_rank_0_only(after_s, waits_at_misses):
     """Rank 1 comes for the shared op while rank 0's withdrawal from its own is on the way, or later."""
     finished = []
 
     def program(node):
-        tuner, shared = attached(node), Op(favouring(2), "shared")
+        tuner, shared = attached(node, waits_at_misses=waits_at_misses), Op(favouring(2), "shared")
         with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             if node.rank == 0:
                 Op(favouring(1), "private").pick(tuner=tuner)
@@ -102,7 +104,7 @@ def test_ranks_tune_together_again_after_work_on_rank_0_only(after_s):
 @pytest.mark.parametrize("size", [2, 5])
 def test_another_op_never_costs_the_grace_period(size, later_s):
     def program(node):
-        tuner = attached(node)
+        tuner = attached(node, waits_at_misses=True)
         with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             node.work(later_s * (node.rank == 0))
             started = node.world.now
@@ -111,7 +113,7 @@ def test_another_op_never_costs_the_grace_period(size, later_s):
             node.work(2 * GRACE_S)  # so that leaving isn't what releases the others
             return waited_s
 
-    assert max(World(size).run(program)) < GRACE_S
+    assert max(World(size).run(program)) < GRACE_S + GATHER_S
 
 
 @pytest.mark.parametrize("launch_s", [0.5 * TIMEOUT_S, 8 * TIMEOUT_S])
@@ -157,7 +159,7 @@ def test_ranks_that_wait_for_each_other_at_different_steps_find_out_at_once(size
 
 def test_a_forgiving_op_gives_way_to_a_barrier():
     def program(node):
-        tuner = attached(node)
+        tuner = attached(node, waits_at_misses=True)
         node.comm.grace_s = 0.8 * TIMEOUT_S
         with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), None):
             pick = Op(favouring(1)).pick(tuner=tuner) if node.rank else None

@@ -36,7 +36,7 @@ def resumed(rank, folder):
     size, port = os.environ.pop("WORLD_SIZE"), os.environ["MASTER_PORT"]
     del os.environ["RANK"]
     os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS=size, SLURM_LOCALID=str(rank), SLURM_STEP_ID="0")
-    comm = disttune.init(timeout_s=60)
+    comm = disttune.init(timeout_s=60, grace_s=30)
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=int(size))
     ops = Op(favouring(2), "finished"), Op(favouring(2), "fatal")
     with disttune.autotune(cache_path=folder / "cache.json", strategy="parallel"):

@@ -67,14 +67,14 @@ def on_nccl_group(folder, device):
 
 
 def through_init(folder, device):
-    comm = disttune.init("nccl" if device == "cuda" else "gloo", timeout_s=TIMEOUT_S)
+    comm = disttune.init("nccl" if device == "cuda" else "gloo", timeout_s=TIMEOUT_S, grace_s=30)
     result = tune("local", folder, device)
     return result | {"gathered": comm.allgather(comm.rank)}
 
 
 def over_gloo(folder, device):
     join("gloo", folder)
-    disttune.init(timeout_s=TIMEOUT_S)
+    disttune.init(timeout_s=TIMEOUT_S, grace_s=30)
     return {"local": tune("local", folder, device), "reduce": tune("reduce", folder, device, collective=True)}
 
 

@@ -103,6 +103,41 @@ def test_an_absent_rank_costs_the_grace_period_once(ranks):
     assert sorted(waits_s)[3] < 1  # the median, since a loaded machine may hold up any one of them
 
 
+def test_by_default_no_rank_waits_and_those_that_come_later_take_the_pick(ranks):
+    def body(job):
+        job.start(grace_s=None)
+        op = Op(favouring(job.rank))
+        with autotune(strategy="parallel"):
+            if job.rank == 0:
+                op.pick()
+            job.barrier()  # the others sit in one of the model's collectives
+            return op.pick(), op.stats.samples > 0, op.launches[0] > 0, job.warnings
+
+    assert ranks.run(body) == [(0, rank == 0, True, []) for rank in range(4)]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_rank_that_comes_while_candidates_compile_takes_some(ranks, tmp_path, first):
+    def wait_for(name):
+        while not (tmp_path / name).exists():
+            time.sleep(0.005)
+
+    def body(job):
+        job.start(grace_s=None)
+
+        def compile_until_both_do(tactic, x):
+            (tmp_path / str(job.rank)).touch()
+            wait_for(str(1 - job.rank))
+
+        op = Op(favouring(7, 12), hook=compile_until_both_do)
+        with autotune(strategy="parallel"):
+            if job.rank != first:
+                wait_for(str(first))
+            return op.pick(), op.entries()[0].evidence.ranks
+
+    assert ranks.run(body, 2) == [(7, [0, 1])] * 2
+
+
 def test_calls_that_depend_on_the_data_all_get_a_pick(ranks, tmp_path):
     experts = ["abc", "ca", "", "bbdca"]
 

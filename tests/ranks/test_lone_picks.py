@@ -1,18 +1,26 @@
 """Ranks that tuned a bucket alone, though their strategy is a shared one, leave the block with one pick."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from disttune import autotune
 from disttune.cache import read_cache
+from disttune.selection.open_miss import OpenMiss
 from tests.ranks.scripted import ROWS, Op, failing_on, favouring
+
+
+def out_of_touch():
+    """As if no rank's entries reached the others in time."""
+    return mock.patch.object(OpenMiss, "_without_offers", lambda self, buckets: buckets)
 
 
 def one_by_one(job, op, path=None, callers=None):
     """No rank comes while another waits, so each tunes alone. Returns the pick in the block, and the one after it."""
     job.start(grace_s=0.1)
     inside = None
-    with autotune(cache_path=path, strategy="parallel"):
+    with out_of_touch(), autotune(cache_path=path, strategy="parallel"):
         for rank in job.members if callers is None else callers:
             if rank == job.rank:
                 inside = op.pick()
@@ -90,7 +98,7 @@ def test_each_group_keeps_to_its_own_pick(ranks):
     def body(job):
         job.start(tp_size=2, grace_s=0.1)
         op = Op(favouring(job.rank), f"stage {job.rank // 2}")
-        with autotune(strategy="parallel"):
+        with out_of_touch(), autotune(strategy="parallel"):
             for rank in job.members:
                 if rank == job.rank:
                     op.pick()

@@ -79,7 +79,7 @@ def test_pipeline_stages_tune_their_ops_without_waiting_for_each_other(ranks, tm
 
 @pytest.mark.parametrize("odd_one", [0, 3])
 @pytest.mark.parametrize("instead", [None, "other"])
-def test_one_rank_skips_the_op_or_calls_another_and_parallel_tunes_alone(ranks, tmp_path, odd_one, instead):
+def test_one_rank_skips_the_op_or_calls_another_and_parallel_goes_on_without_it(ranks, tmp_path, odd_one, instead):
     def body(job):
         job.start()
         name = instead if job.rank == odd_one else "op"
@@ -87,9 +87,11 @@ def test_one_rank_skips_the_op_or_calls_another_and_parallel_tunes_alone(ranks, 
             if name is None:
                 return None
             op = Op(favouring(2), name)
-            return op.pick(), op.stats.tuned_alone, len(job.said("alone"))
+            pick, raced_by = op.pick(), op.entries()[0].evidence.ranks
+            return pick, odd_one in raced_by, len(job.said("without its whole group"))
 
-    assert ranks.run(body) == [None if (rank, instead) == (odd_one, None) else (2, 1, 1) for rank in range(4)]
+    expected = [None if (rank, instead) == (odd_one, None) else (2, rank == odd_one, 1) for rank in range(4)]
+    assert ranks.run(body) == expected
     assert {entry.key.op for entry in read_cache(tmp_path / "cache.json")} == {"op", instead} - {None}
 
 
@@ -203,7 +205,7 @@ def test_ranks_that_all_use_the_queue_launch_every_candidate_and_agree(ranks):
     def body(job):
         job.start()
         op = Op(favouring(17, 40))
-        with mock.patch("disttune.selection.scheduler._WORTH_A_MESSAGE_S", -1), autotune(strategy="parallel"):
+        with mock.patch("disttune.selection.scheduler.SLOW_LAUNCH_S", -1), autotune(strategy="parallel"):
             return op.pick(), set(op.launches) - {-1}
 
     picks, launched = zip(*ranks.run(body), strict=True)

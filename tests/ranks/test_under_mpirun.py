@@ -13,7 +13,7 @@ pytestmark = pytest.mark.mpi(min_size=2)
 
 @pytest.fixture
 def comm():
-    comm = disttune.init(timeout_s=60)
+    comm = disttune.init(timeout_s=60, grace_s=30)
     disttune.AutoTuner.get().clear_cache()
     disttune.AutoTuner.get().reset_statistics()
     with scripted_timer():

@@ -22,7 +22,7 @@ def work(rank, port, device, rows):
     import torch
     import torch.distributed as dist
 
-    import disttune
+    import disttune.comm.meetings
     from tests.cli.job.ops import report
     from tests.tuner.scripted import Clock
 
@@ -43,6 +43,7 @@ def work(rank, port, device, rows):
         torch.cuda._sleep(5_000_000 * is_slow) if device == "cuda" else Clock.take(0.005 * is_slow)
 
     ran = []
+    disttune.comm.meetings.GATHER_S = 60  # so that a loaded machine can't make a rank late for the race
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=int(rank), world_size=2)
     x, picks = torch.ones(int(rows), 8, device=device), []
     for op, value in (scale, x), (total, torch.ones(2)):

@@ -34,7 +34,7 @@ def same_tactic():
 
 def work(number):
     os.environ["RANK"] = number
-    disttune.comm.communicator.DEFAULT_GRACE_S = {grace_s}
+    disttune.comm.communicator.DEFAULT_GRACE_S = disttune.comm.meetings.GATHER_S = {grace_s}
 {body}
 
 ran, fork = [], multiprocessing.get_context("fork")
@@ -97,7 +97,20 @@ def test_a_block_without_a_file_shares_the_search_until_the_group_is_destroyed(t
 @pytest.mark.parametrize("strategy", ["merge", "broadcast"])
 def test_an_op_that_one_worker_calls_is_tuned_alone_under_any_strategy(tmp_path, strategy):
     body = "join()\nassert rank() or pick('op') == 'fast'\ndist.barrier()"
-    assert "rank 0 tunes 'op' alone" in run_workers(tmp_path, "tune", body, "--strategy", strategy, grace_s=0.2)
+    run_workers(tmp_path, "tune", body, "--strategy", strategy, grace_s=0.2)
+    assert tuned_by(tmp_path / CACHE) == {"op": [0]}
+
+
+def test_a_worker_that_comes_after_the_race_takes_the_pick(tmp_path):
+    body = """
+    join()
+    for turn in (0, 1):
+        assert turn != rank() or pick("op") == "fast"
+        dist.barrier()
+    assert bool(disttune.AutoTuner.get().stats["op"].samples) == (rank() == 0)
+    """
+    run_workers(tmp_path, "tune", body, grace_s=0.2)
+    assert tuned_by(tmp_path / CACHE) == {"op": [0]}
 
 
 @pytest.mark.parametrize("victim", [0, 1])

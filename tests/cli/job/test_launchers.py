@@ -11,7 +11,9 @@ ARGUMENTS = ["--", "-n", "3", "", "--cache", "two words", "--help", "--"]
 
 EXAMPLE = f"""
 import runpy
+import disttune.comm.meetings
 
+disttune.comm.meetings.GATHER_S = 60  # so that a loaded machine can't make a rank late for the race
 sys.argv[1:] = ["--check", "--prompt-tokens", "1", "--new-tokens", "2"]
 runpy.run_path({str(ROOT / "examples" / "model.py")!r}, run_name="__main__")
 tuner = disttune.AutoTuner.get()

@@ -80,6 +80,8 @@ def test_the_misses_of_killed_children_and_grandchildren_are_all_counted(folder)
 PARENT_IS_A_MEMBER = """
 import atexit, multiprocessing
 import torch.distributed as dist
+import disttune.comm.meetings
+disttune.comm.meetings.GATHER_S = 60  # so that a loaded machine can't make a rank late for the race
 fork, port = multiprocessing.get_context("fork"), sys.argv[1]
 op = lambda name: disttune.tunable(tactics=["a", "b"], name=name)(lambda x, *, tactic: x + 1)(torch.ones(2))
 
@@ -107,6 +109,8 @@ def test_the_first_process_joins_one_group_after_another_and_awaits_its_workers(
 
 ONE_OF_A_GROUP = """
 import torch.distributed as dist
+import disttune.comm.meetings
+disttune.comm.meetings.GATHER_S = 60  # so that a loaded machine can't make a rank late for the race
 dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
 pick("op")
 dist.barrier()

@@ -13,7 +13,7 @@ import disttune
 from disttune import DistributedTuningStrategy
 from tests.ranks.scripted import Op, favouring, scripted_timer
 
-comm = disttune.init()
+comm = disttune.init(grace_s=10)
 
 
 def strike(tactic, x):

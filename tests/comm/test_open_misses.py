@@ -1,0 +1,152 @@
+"""A rank starts on its miss at once, and the others join in or take its pick. On the virtual clock."""
+
+from typing import NamedTuple
+
+import pytest
+
+from disttune import DistributedTuningStrategy
+from disttune.cache import read_cache
+from disttune.comm.meetings import GATHER_S
+from disttune.session.settings import Settings
+from tests.comm.simulation import World
+from tests.comm.test_waiting import attached
+from tests.ranks.scripted import ROWS, Op, failing_on, favouring
+
+PARALLEL = Settings(strategy=DistributedTuningStrategy.PARALLEL)
+
+
+class Result(NamedTuple):
+    pick: int
+    served: int  # after the block
+    launched: set[int]
+    samples: int
+    raced_by: list[list[int]]  # for each bucket
+    took_s: float
+
+
+def arrive(at_s, op_of, path=None, settings=PARALLEL):
+    """Rank n calls `op_of(node)` after `at_s[n]` seconds."""
+
+    def program(node):
+        tuner, op = attached(node), op_of(node)
+        with tuner.scopes.open(settings, path):
+            node.work(at_s[node.rank])
+            started = node.world.now
+            pick, took_s = op.pick(8, tuner=tuner), node.world.now - started
+            raced_by = [entry.evidence.ranks for entry in op.entries(tuner)]
+        served = op.pick(8, tuner=tuner)
+        return Result(pick, served, set(op.launches) - {-1}, tuner.stats[op.name].samples, raced_by, took_s)
+
+    results = World(len(at_s)).run(program)
+    assert all(isinstance(result, Result) for result in results), results
+    return results
+
+
+def compiling(node, seconds, costs, **config):
+    op = Op(costs, hook=lambda tactic, x: node.work(seconds * (op.launches[tactic] == 1)), **config)
+    return op
+
+
+def test_ranks_with_different_misses_dont_wait_for_each_other():
+    results = arrive([0, 0, 3], lambda node: Op(favouring(node.rank), f"op{node.rank}"))
+    assert [(result.pick, result.raced_by) for result in results] == [(rank, [[rank]]) for rank in range(3)]
+    assert max(result.took_s for result in results) < 1.5 * GATHER_S
+
+
+def test_ranks_that_all_come_start_without_any_wait():
+    results = arrive([0.0] * 4, lambda node: Op(favouring(1)))
+    assert all(result.raced_by == [[0, 1, 2, 3]] and result.took_s < GATHER_S / 2 for result in results)
+
+
+@pytest.mark.parametrize("at_s", [[0, 0.4, 0.9, 1.5], [1.5, 0.9, 0, 0.4]])
+def test_ranks_that_come_while_candidates_compile_share_them(at_s):
+    results = arrive(at_s, lambda node: compiling(node, 0.2, favouring(41, 64), dynamic_tensor_specs=ROWS))
+    assert all((result.pick, result.raced_by) == (41, [[0, 1, 2, 3]] * 3) for result in results)
+    assert sum(len(result.launched) for result in results) == 64 + 3 * 3  # only the finalists twice
+    assert min(len(result.launched) for result in results) >= 12
+    assert max(result.took_s for result in results) < 5.5  # one rank needs 13 s
+
+
+def test_quick_first_launches_dont_leave_the_first_rank_with_all_the_timing():
+    results = arrive([0, 0.6], lambda node: compiling(node, 0.01, favouring(41, 64)))
+    assert all(result.raced_by == [[0, 1]] and len(result.launched) >= 32 for result in results)
+
+
+def test_a_rank_that_comes_in_a_race_joins_for_the_next_bucket():
+    def op_of(node):
+        return Op(favouring(2), hook=lambda tactic, x: node.work(0.04), dynamic_tensor_specs=ROWS)
+
+    for result in arrive([0, 0.6], op_of):
+        assert (result.pick, sorted(result.raced_by)) == (2, [[0], [0, 1], [0, 1]])
+
+
+@pytest.mark.parametrize("at_s", [[0, 2, 3], [2, 3, 0]])
+def test_a_latecomer_checks_the_pick_and_neither_races_nor_waits(at_s, tmp_path):
+    first = at_s.index(0)
+    results = arrive(at_s, lambda node: Op(favouring(node.rank), dynamic_tensor_specs=ROWS), tmp_path / "cache.json")
+    assert [(result.pick, result.served) for result in results] == [(first, first)] * 3
+    for rank in {0, 1, 2} - {first}:
+        assert (results[rank].launched, results[rank].samples, results[rank].took_s) == ({first}, 0, 0)
+    assert [entry.tactic for entry in read_cache(tmp_path / "cache.json")] == [first] * 3
+
+
+@pytest.mark.parametrize("flaw", ["raises", "is wrong", "isn't listed"])
+def test_a_pick_that_a_latecomer_refuses_is_served_by_none(flaw, tmp_path):
+    def op_of(node):
+        if node.rank < 2:
+            return Op(favouring(3))
+        hook = {"raises": failing_on(3), "is wrong": lambda tactic, x: x + 2 if tactic == 3 else None}.get(flaw)
+        return Op(favouring(1), hook=hook, listed=None if hook else [0, 1])  # its own race never checks tactic 3
+
+    results = arrive([0, 0, 2], op_of, tmp_path / "cache.json")
+    served = -1 if flaw == "isn't listed" else 1
+    assert [(result.pick, result.served) for result in results] == [(3, served), (3, served), (1, served)]
+    assert [entry.tactic for entry in read_cache(tmp_path / "cache.json")] == [1] * (served == 1)
+
+
+def test_a_latecomer_that_cant_run_the_op_leaves_all_with_the_default():
+    def no_room(inputs):
+        raise MemoryError
+
+    results = arrive([0, 2], lambda node: Op(favouring(1), inputs_pre_hook=no_room if node.rank else None))
+    assert [(result.pick, result.served) for result in results] == [(1, -1), (-1, -1)]
+
+
+def test_a_latecomer_finishes_what_the_budget_of_the_first_rank_cut_short():
+    def op_of(node):
+        return compiling(node, 0.3 * (node.rank == 0), favouring(15, 16))
+
+    first, late = arrive([0, 3], op_of, settings=PARALLEL._replace(budget_s=1))
+    assert first.pick != 15 and (late.pick, late.served, first.served) == (15, 15, 15)
+
+
+def test_an_inner_block_that_tunes_again_takes_nothing_from_the_outer():
+    def program(node):
+        tuner, op = attached(node), Op(favouring(node.rank))
+        with tuner.scopes.open(PARALLEL, None):
+            if node.rank == 0:
+                return op.pick(tuner=tuner)
+            node.work(1)
+            with tuner.scopes.open(Settings(retune=True), None):
+                return op.pick(tuner=tuner)
+
+    assert World(2).run(program) == [0, 1]
+
+
+def test_a_first_rank_that_is_stopped_costs_one_wait(caplog):
+    def program(node):
+        tuner = attached(node)
+        node.comm.mailbox.timeout_s = 20
+        with tuner.scopes.open(PARALLEL, None):
+            if node.rank == 0:
+                node.freeze(5)
+            return [Op(favouring(node.rank), f"op{n}").pick(tuner=tuner) for n in range(3)], round(node.world.now)
+
+    assert World(2).run(program) == [([1] * 3, 5), ([1] * 3, 3)]
+    assert "rank 1 tunes 'op0' alone: rank 0, which brings the group together, doesn't answer" in caplog.text
+
+
+def test_a_candidate_that_communicates_is_noticed_before_the_group_has_come(caplog):
+    results = arrive([0, 3], lambda node: Op(favouring(1), hook=lambda tactic, x: node.comm.barrier()))
+    assert [result.served for result in results] == [-1, -1]
+    assert "it communicates" in caplog.text
