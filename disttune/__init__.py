@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from disttune.integrations.decorator import tunable
     from disttune.isolation import LaunchTimeoutError, WorkerCrashError
     from disttune.ops.module import tune_module
-    from disttune.search import Measurement, TuningResult, race
+    from disttune.search import Measurement, Space, TuningResult, explore, race
     from disttune.spec import (
         ConstraintSpec,
         DistributedTuningStrategy,
@@ -50,6 +50,7 @@ __all__ = [
     "Mapping",
     "Measurement",
     "OptimizationProfile",
+    "Space",
     "StaticDim",
     "TorchDist",
     "TunableRunner",
@@ -60,6 +61,7 @@ __all__ = [
     "bench",
     "delay_kernel",
     "exhaustive_search",
+    "explore",
     "get_power_of_2_num_tokens_buckets",
     "init",
     "last_positive_power_of_2",

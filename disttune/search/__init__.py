@@ -1,7 +1,20 @@
 """The search engine. It asks a `sample` function for latencies, and knows nothing of devices, ranks or files."""
 
 from disttune.search.engine import Race
-from disttune.search.front import race
+from disttune.search.front import explore, race
+from disttune.search.guided import GuidedProposer
+from disttune.search.proposer import ListProposer, Proposer
 from disttune.search.result import Measurement, TuningResult
+from disttune.search.space import Space
 
-__all__ = ["Measurement", "Race", "TuningResult", "race"]
+__all__ = [
+    "GuidedProposer",
+    "ListProposer",
+    "Measurement",
+    "Proposer",
+    "Race",
+    "Space",
+    "TuningResult",
+    "explore",
+    "race",
+]

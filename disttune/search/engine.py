@@ -65,7 +65,7 @@ class Race:
 
     def record(self, batch: Sequence[int], reply: Iterable[float | BaseException]) -> None:
         """Take in one result for each index of `batch`. A malformed reply raises, and none of it is kept."""
-        outcomes = _parse_reply(reply, len(batch))
+        outcomes = parse_reply(reply, len(batch))
         for index, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, float):
                 self._owners.append(index)
@@ -139,16 +139,16 @@ class Race:
         self._failures_seen = len(self.failures)
 
 
-def _parse_reply(reply: Iterable[Any], expected: int) -> list[float | BaseException]:
+def parse_reply(reply: Iterable[Any], expected: int) -> list[float | BaseException]:
     if not isinstance(reply, Iterable):
         raise TypeError(f"sample must return a list with one result for each candidate, got {reply!r}")
-    outcomes = [_parse_outcome(outcome) for outcome in reply]
+    outcomes = [parse_outcome(outcome) for outcome in reply]
     if len(outcomes) != expected:
         raise ValueError(f"sample returned {len(outcomes)} results for a batch of {expected}")
     return outcomes
 
 
-def _parse_outcome(outcome: Any) -> float | BaseException:
+def parse_outcome(outcome: Any) -> float | BaseException:
     if isinstance(outcome, BaseException):
         return outcome
     if not hasattr(outcome, "__float__"):

@@ -31,7 +31,7 @@ class Measurement:
 
 @dataclass(frozen=True, slots=True)
 class TuningResult:
-    """What `race` and `exhaustive_search` return. Printing it shows its `summary`.
+    """What `race`, `explore` and `exhaustive_search` return. Printing it shows its `summary`.
 
     Attributes:
         best: The winner's `Measurement`.

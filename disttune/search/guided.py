@@ -1,0 +1,137 @@
+"""The proposer that learns: it tries what a model expects to be fast, or is unsure about."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import numpy as np
+
+from disttune.search.grid import Code
+from disttune.search.model import CAPACITY, POOL, Model
+from disttune.search.proposer import Proposer, check_int
+from disttune.search.similarity import Matrix, Similarity
+from disttune.search.space import Space, grid_of
+from disttune.search.supply import Supply
+
+PATIENCE = 200
+"""Trials without progress after which a search with no other limit ends. A space of no more is always tried whole."""
+
+_PATIENCE_WITH_FAILURES = 5  # times as long, while nothing has succeeded
+_RANDOM_START = 8  # results before the model is asked
+# In turn: how many standard deviations are added to the predicted score, and whether the point must be far from the
+# trials. Without that, a local best with many near equals would take all proposals.
+_AIMS = (1, False), (2, False), (2, True)
+_REFILL_EVERY = 8  # proposals
+_PARENTS, _NEIGHBOURS, _RANDOM = 8, 256, 32  # in a refill
+_KEPT = CAPACITY * 5 // 8  # trials, when a full model is replaced
+
+
+class GuidedProposer(Proposer):
+    """Searches a `Space`, or a list of candidates that have parameters, such as dicts.
+
+    The buckets take turns to choose. With `patience`, nothing is proposed once that many trials have brought no
+    progress, or half as many as the progress took if that is more. A late result may then let the search go on.
+    """
+
+    def __init__(
+        self, space: Space | Iterable[Any], *, max_trials: int | None = None, patience: int | None = None, seed: int = 0
+    ) -> None:
+        check_int(seed, "seed", 0)
+        if patience is not None:
+            check_int(patience, "patience", 1)
+        super().__init__(grid_of(space), max_trials)
+        self._patience, self._rng = patience, np.random.default_rng(seed)
+        self._similarity = Similarity(self._grid.values)
+        self._model = Model(self._similarity, len(self._grid.values))
+        self._supply = Supply(self._grid, self._rng, lambda c: c not in self._taken and c not in self._model.pool)
+        self._unmodelled: dict[Code, None] = {}  # trials that the model has yet to get
+        self._means: dict[int, Matrix] = {}  # for the pool, by bucket, until the next result or refill
+        self._recent: deque[Code] = deque(maxlen=_PARENTS // 2)
+        self._turn = 0
+
+    def tell(self, candidate: Any, outcome: float | BaseException, bucket: Hashable = None) -> bool:
+        self._means.clear()
+        return super().tell(candidate, outcome, bucket)
+
+    def _take(self, code: Code) -> None:
+        if code not in self._taken and code not in self._model.trials:
+            self._unmodelled[code] = None
+        super()._take(code)
+
+    def _choose(self) -> Code | None:
+        if self._has_stalled():
+            return None
+        self._catch_up()
+        buckets = len(self._history.buckets)
+        if len(self._history.points) < _RANDOM_START and (codes := self._supply.random(1)):
+            return codes[0]
+        if self._turn % _REFILL_EVERY == 0 or not self._model.pool:
+            self._refill()
+        if not self._model.pool:
+            return None
+        lap, place = divmod(self._turn, buckets or 1)
+        self._turn += 1
+        mean = self._mean(place) if buckets else np.zeros(POOL, np.float32)
+        deviations, far = _AIMS[(lap + place) % len(_AIMS)]
+        code = self._model.highest(self._model.upper_bound(mean, deviations, far=far))
+        self._recent.append(code)
+        return code
+
+    def _by_promise(self, codes: list[Code], bucket: Hashable) -> list[Code]:
+        self._catch_up()
+        scores, buckets = self._history.scores(self._model.trials), self._history.buckets
+        with_new_bucket = np.vstack([scores, np.full(scores.shape[1], np.nan)])
+        weights = self._model.weights(with_new_bucket, buckets.get(bucket, len(buckets)))
+        return [codes[n] for n in np.argsort(-self._model.mean_at(weights, codes), kind="stable")]
+
+    def _has_stalled(self) -> bool:
+        if self._patience is None or self.trials < self._patience:
+            return False
+        last = self._history.last_progress()
+        if last is None:
+            return self.trials >= self._patience * _PATIENCE_WITH_FAILURES
+        return self.trials >= last + max(self._patience, last // 2)
+
+    def _mean(self, bucket: int) -> Matrix:
+        if bucket not in self._means:
+            scores = self._history.scores(self._model.trials)
+            self._means[bucket] = self._model.mean(self._model.weights(scores, bucket))
+        return self._means[bucket]
+
+    def _catch_up(self) -> None:
+        """Give the model the new trials. A full one starts over, with the best trials and a sample of the rest."""
+        codes, self._unmodelled = list(self._unmodelled), {}
+        if len(self._model.trials) + len(codes) > CAPACITY:
+            pending = [code for code in self._taken if code not in self._history]
+            everything = list(self._taken)
+            sample = (everything[n] for n in self._rng.permutation(len(everything)))
+            kept = chain(pending[-_KEPT // 4 :], self._leaders(_KEPT // 2), sample)
+            codes = list(dict.fromkeys(kept))[:_KEPT]
+            self._model = Model(self._similarity, len(self._grid.values))
+            self._supply.rewind()
+            self._means.clear()
+        for code in codes:
+            self._model.add_trial(code)
+
+    def _leaders(self, count: int) -> list[Code]:
+        """The best of each bucket, then the second best, and so on."""
+        places = zip_longest(*(self._history.ranking(bucket, count) for bucket in self._history.buckets))
+        return list(islice(dict.fromkeys(code for place in places for code in place if code is not None), count))
+
+    def _refill(self) -> None:
+        """Bring new points into the pool, in place of those that no bucket has any hope for."""
+        model, supply = self._model, self._supply
+        if len(model.pool) + self.trials >= supply.total and model.pool:
+            return
+        buckets = range(len(self._history.buckets))
+        codes = supply.neighbours([*self._leaders(max(_PARENTS // 2, len(buckets))), *self._recent], _NEIGHBOURS)
+        room = POOL - len(model.pool) - len(codes)
+        codes = list(dict.fromkeys([*codes, *supply.random(max(room, _RANDOM))]))
+        if not codes and not model.pool:
+            codes = supply.last_resort(list(self._taken), POOL)
+        worth = None
+        if len(model.pool) + len(codes) > POOL and buckets:
+            worth = model.upper_bound(np.max([self._mean(bucket) for bucket in buckets], axis=0), deviations=2)
+        model.add_to_pool(codes, worth)
+        self._means.clear()
