@@ -18,6 +18,7 @@ _USAGE = """usage: disttune COMMAND [options] ...
   diff    compare two cache files
   merge   join cache files
   pin     force a tactic for an op, or for one bucket
+  export  print an op's picks as a JSON table, or as triton.Configs
   doctor  check the launcher, MPI, GPUs and timers, and say what to fix
 
 disttune COMMAND --help lists a command's options."""
@@ -68,5 +69,6 @@ _COMMANDS = {
     "diff": _in_module("files.diff"),
     "merge": _in_module("files.merge"),
     "pin": _in_module("files.pin"),
+    "export": _in_module("files.export"),
     "doctor": _in_module("doctor.command"),
 }

@@ -8,7 +8,7 @@ from disttune.cache.pins import PinnedBucket
 from disttune.cache.text import bucket_name, shapes_text
 
 DEFAULT, PINNED = " (default)", " (pinned)"
-_OWN_MINUS_ONE = {"dict": {"tactic": -1}}  # how a tunable function's -1 is stored, where it isn't the default
+OWN_MINUS_ONE = {"dict": {"tactic": -1}}  # how a tunable function's -1 is stored, where it isn't the default
 
 
 def row_order(entry: Entry) -> tuple[Any, ...]:
@@ -53,7 +53,7 @@ def tactic_label(entry: Entry, tactic: Any) -> str:
     for default in entry.evidence.named_default:
         if tactic == -1 or tactic == default:
             return describe_tactic(default) + DEFAULT
-        if tactic == _OWN_MINUS_ONE:
+        if tactic == OWN_MINUS_ONE:
             return "-1"
     return "default" if tactic == -1 else describe_tactic(tactic)
 

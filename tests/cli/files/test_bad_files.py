@@ -12,6 +12,7 @@ def test_every_command_names_the_cause_in_one_line_and_changes_nothing(tmp_path,
     before = state_of(tmp_path)
     commands = [("show", bad), ("diff", good, bad), ("merge", good, bad, "-o", out), ("pin", bad, "linear", "slow")]
     commands += [("diff", bad, good), ("pin", bad, "linear", "--unpin"), ("report", bad, "-o", tmp_path / "out.html")]
+    commands.append(("export", bad))
     if cause not in ("no such file", "is empty"):
         commands.append(("merge", good, "-o", bad))
     for command in commands:
