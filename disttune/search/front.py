@@ -14,7 +14,7 @@ from disttune.search.space import Space
 
 Candidate = TypeVar("Candidate")
 
-BATCH = 8
+BATCH = 4
 """How many new candidates `explore` samples at a time."""
 
 _SEARCH_SHARE = 0.9  # of a budget; the rest is for the race among the best

@@ -1,6 +1,6 @@
 """The proposer that learns: it tries what a model expects to be fast, or is unsure about."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -22,6 +22,7 @@ _RANDOM_START = 8  # results before the model is asked
 # In turn: how many standard deviations are added to the predicted score, and whether the point must be far from the
 # trials. Without that, a local best with many near equals would take all proposals.
 _AIMS = (1, False), (2, False), (2, True)
+_WIDEST = 0.5  # a larger spread earns a bucket no more turns, so none gets over ten times another's
 _REFILL_EVERY = 8  # proposals
 _PARENTS, _NEIGHBOURS, _RANDOM = 8, 256, 32  # in a refill
 _KEPT = CAPACITY * 5 // 8  # trials, when a full model is replaced
@@ -49,6 +50,8 @@ class GuidedProposer(Proposer):
         self._means: dict[int, Matrix] = {}  # for the pool, by bucket, until the next result or refill
         self._recent: deque[Code] = deque(maxlen=_PARENTS // 2)
         self._turn = 0
+        self._turns: Counter[int] = Counter()  # by bucket
+        self._credit = np.zeros(0)  # the turns that each bucket is owed
 
     def tell(self, candidate: Any, outcome: float | BaseException, bucket: Hashable = None) -> bool:
         self._means.clear()
@@ -63,20 +66,30 @@ class GuidedProposer(Proposer):
         if self._has_stalled():
             return None
         self._catch_up()
-        buckets = len(self._history.buckets)
         if len(self._history.points) < _RANDOM_START and (codes := self._supply.random(1)):
             return codes[0]
         if self._turn % _REFILL_EVERY == 0 or not self._model.pool:
             self._refill()
         if not self._model.pool:
             return None
-        lap, place = divmod(self._turn, buckets or 1)
         self._turn += 1
-        mean = self._mean(place) if buckets else np.zeros(POOL, np.float32)
-        deviations, far = _AIMS[(lap + place) % len(_AIMS)]
+        if self._history.buckets:
+            bucket, turns = self._next_bucket()
+            mean, (deviations, far) = self._mean(bucket), _AIMS[(bucket + turns) % len(_AIMS)]
+        else:
+            mean, deviations, far = np.zeros(POOL, np.float32), 1, False
         code = self._model.highest(self._model.upper_bound(mean, deviations, far=far))
         self._recent.append(code)
         return code
+
+    def _next_bucket(self) -> tuple[int, int]:
+        """With the number of turns that it has had. One whose leaders are far apart has more to gain, and gets more."""
+        shares = np.minimum(self._history.spreads(), _WIDEST)
+        self._credit = np.pad(self._credit, (0, len(shares) - len(self._credit))) + shares / shares.sum()
+        bucket = int(self._credit.argmax())
+        self._credit[bucket] -= 1
+        self._turns[bucket] += 1
+        return bucket, self._turns[bucket] - 1
 
     def _by_promise(self, codes: list[Code], bucket: Hashable) -> list[Code]:
         self._catch_up()

@@ -10,9 +10,11 @@ from disttune.search.grid import Code
 from disttune.search.stats import Floats
 
 _ZERO_US = 1e-12  # stands in for a latency of zero, which has no logarithm
+_NEVER = 1e3  # above the logarithm of any float
 _PROGRESS = 0.005  # a smaller gain, in the mean over the buckets, may be noise
 _LEADERS = 16  # the last of them scores 1/e
-_NARROWEST = 0.1  # but only if it is this far behind, in log time, or the scores would mostly tell of noise
+_NARROWEST = 0.05  # but only if it is this far behind, in log time, or the scores would mostly tell of noise
+_FAILURE = -0.1  # the score of one; the slowest point gets about 0
 
 
 class History:
@@ -54,18 +56,22 @@ class History:
         return [self.points[n] for n in np.flatnonzero(is_wanted)]
 
     def scores(self, points: Iterable[Code]) -> Floats:
-        """By bucket and point: 1 for a bucket's best, 0 for a failure, and NaN where there is no result.
+        """By bucket and point: 1 for a bucket's best, falling towards 0, and NaN where there is no result.
 
         Scores tell the leaders apart, and level off behind them. On a GPU the best point often lies next to one that
         spills registers or doesn't fit, and how bad that one is should not count against it.
         """
         times = self._table[:, [self._columns.get(point, -1) for point in points]]
-        scores = np.where(np.isnan(times), np.nan, 0)
-        for row, known in enumerate(self._log_times):
-            if len(ran := np.sort(known[np.isfinite(known)])):
-                scale = max(ran[min(_LEADERS, len(ran) // 2)] - ran[0], _NARROWEST)
-                scores[row] = np.exp((ran[0] - times[row]) / scale)
-        return scores
+        best = self._log_times.min(axis=1, initial=_NEVER, where=np.isfinite(self._log_times))
+        return np.where(np.isinf(times), _FAILURE, np.exp((best[:, None] - times) / self.spreads()[:, None]))
+
+    def spreads(self) -> Floats:
+        """For each bucket, how far its leaders lie apart, in log time."""
+        spreads = np.full(len(self.buckets), _NARROWEST)
+        for row, times in enumerate(self._log_times):
+            if len(ran := np.sort(times[np.isfinite(times)])):
+                spreads[row] = max(ran[min(_LEADERS, len(ran) // 2)] - ran[0], _NARROWEST)
+        return spreads
 
     def last_progress(self) -> int | None:
         """After how many trials the best times were as good as they are now. None if nothing has succeeded."""

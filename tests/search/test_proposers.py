@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.guided_search import DEFAULT_RECORDING, Recording, regrets
+from benchmarks.guided_search import DEFAULT_RECORDING, Recording, search_buckets
 from disttune import Space
 from disttune.search import GuidedProposer, ListProposer
 from disttune.search.model import CAPACITY
@@ -177,8 +177,12 @@ def test_the_parameters_of_listed_candidates_may_be_nested_or_absent():
 
 def test_the_recorded_mixture_of_experts_is_searched_well():
     recording = Recording(DEFAULT_RECORDING)
-    guided, _ = np.mean([regrets(recording, seed, noise=0.005) for seed in range(3)], axis=0)
-    assert guided[1] < 0.008 and guided[2] < 0.002
+
+    def regret(seed):
+        points = search_buckets(recording.space, lambda p: recording.micros[:, recording.index_of(p)], 192, seed)
+        return recording.regret(list(map(recording.index_of, points)))
+
+    assert np.mean(list(map(regret, range(20)))) < 0.008  # a single search may miss by far more
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's record of which threads ran")
