@@ -35,7 +35,7 @@ class OpenMiss:
     def __init__(self, participant: Participant, buckets: list[Bucket]) -> None:
         self._participant, self.buckets = participant, buckets
         comm = participant.scope.session.comm_for(participant.call.config)
-        self._meetings = participant.scope.session.meetings[comm]
+        self._meetings = participant.scope.session.meetings(comm)
         self._group = sorted(comm.rank_of[process] for process in participant.group)
         self._compiled: list[Candidate] = []
         self._meeting: Meeting | None = None  # after an error, the one that it cut short

@@ -91,7 +91,7 @@ class Session:
             self._scope = (*self._outer._scope, "inner", self._outer._inner_sessions)
         self._channel = Channel(self._mailbox, self._ranks, (*self._scope, "world"))
         earlier = state.earlier_stages if self.comm is state.comm else ()
-        self.meetings = {self.comm: Meetings(self._mailbox, self._scope)}  # for ranks that can end with one pick
+        self._meetings_of = {self.comm: Meetings(self._mailbox, self._scope)}  # now, as the others may miss first
         self.stages = Stages(self._mailbox, self._scope, earlier, self.summary)
 
     @contextlib.contextmanager
@@ -118,13 +118,13 @@ class Session:
         """Meanwhile, searches are shared with the tuner's implicit group."""
         comm = self._state.comm
         self._guests[comm] = ("workers",)
-        self.meetings[comm] = Meetings(comm.mailbox, self._guests[comm])
+        self.meetings(comm)
         rendezvous = self.rendezvous(TuningConfig())
         try:
             with comm.mailbox.answering():
                 yield
         finally:
-            del self._guests[comm], self.meetings[comm]
+            del self._guests[comm], self._meetings_of[comm]
             self._rendezvous_of = {key: value for key, value in self._rendezvous_of.items() if key[0] is not comm}
             with contextlib.suppress(DistributedError):
                 rendezvous.leave()
@@ -154,6 +154,11 @@ class Session:
             members = sorted(comm.rank_of[process] for process in group)
             self._rendezvous_of[comm, group] = Rendezvous(comm.mailbox, members, scope, comm.grace_s)
         return self._rendezvous_of[comm, group]
+
+    def meetings(self, comm: Communicator) -> Meetings:
+        if comm not in self._meetings_of:
+            self._meetings_of[comm] = Meetings(comm.mailbox, self._visit(comm))
+        return self._meetings_of[comm]
 
     def note_work(self, doing: str | None) -> str | None:
         for comm in self._guests:

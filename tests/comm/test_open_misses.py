@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from disttune import DistributedTuningStrategy
+from disttune import AutoTuner, DistributedTuningStrategy
 from disttune.cache import read_cache
 from disttune.comm.meetings import GATHER_S
 from disttune.session.settings import Settings
@@ -131,6 +131,17 @@ def test_an_inner_block_that_tunes_again_takes_nothing_from_the_outer():
                 return op.pick(tuner=tuner)
 
     assert World(2).run(program) == [0, 1]
+
+
+def test_workers_that_call_init_inside_the_commands_block_share_their_misses():
+    def program(node):
+        tuner, comm = AutoTuner(), node.connect()
+        with tuner.scopes.open(PARALLEL, None, implicit=True):
+            tuner.setup_distributed_state(comm.mapping, comm)
+            pick = (op := Op(favouring(1))).pick(tuner=tuner)
+            return pick, op.entries(tuner)[0].evidence.ranks
+
+    assert World(2).run(program) == [(1, [0, 1])] * 2
 
 
 def test_a_first_rank_that_is_stopped_costs_one_wait(caplog):
