@@ -15,7 +15,7 @@ import disttune
 
 SLOW_RANK, SLOWDOWN = 2, 1.6
 
-comm = disttune.init(grace_s=10)  # every rank takes part in each race, even one that is late for it
+comm = disttune.init()
 
 
 def pretend_to_work(milliseconds: float) -> None:
@@ -50,5 +50,6 @@ def sample(logits: torch.Tensor, *, tactic: str) -> torch.Tensor:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    comm.barrier()  # a rank that came after a race would only check its pick, and have no times in the report
     hidden = gemm(torch.randn(64, 64), torch.randn(128, 64))
     sample(rms_norm(hidden[:16])[-1])
