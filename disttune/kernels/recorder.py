@@ -109,12 +109,6 @@ def unrecorded(launched: Launched | None = None) -> Iterator[None]:
         del _trials[name]
 
 
-def record(kernel: CompiledKernel | None) -> None:
-    """As if the program had launched it, even inside `unrecorded`. Triton's interpreter gives None for a kernel."""
-    for recorder in _recorders[:] if kernel is not None else ():
-        recorder.add_launched(kernel)
-
-
 def record_pick(launched: Launched, pick: Pick | None) -> None:
     """What a tactic has launched, now that it has won. A pin has no `pick`."""
     for recorder in _recorders[:]:
@@ -134,7 +128,8 @@ def _on_launch(kernel: CompiledKernel) -> None:
     if launched is None and _trials and _is_in_backward():  # on CUDA, autograd has threads of its own
         launched = next(reversed([*_trials.values()]), None)
     if launched is None:
-        record(kernel)
+        for recorder in _recorders[:]:
+            recorder.add_launched(kernel)
     else:
         launched[cache_manager.key_of(kernel)] = kernel
 

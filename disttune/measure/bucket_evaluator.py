@@ -162,10 +162,9 @@ class BucketEvaluator(Evaluator):
             self._checks[candidate] = checked._replace(has_one_list=has_one_list)
         return self._checks[candidate]
 
-    def matches(self, candidate: Candidate, reference: Candidate) -> bool:
-        """For two that have run in this process. Unlike `verify`, it looks for no better reference."""
-        checked = self._local.compare(candidate, reference)
-        return checked.failure is None and checked.default is None
+    def are_interchangeable(self, candidates: Sequence[Candidate]) -> bool:
+        """Whether they write the same bits to the arguments, and reach no other memory. They have run here before."""
+        return not self._guard.has_addresses and self._local.write_same_bits(candidates)
 
     def close(self) -> None:
         self._history.written.update(self._guard.written_names)

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -171,10 +171,7 @@ class LocalLauncher:
 
     def compare(self, candidate: Candidate, reference: Candidate, further: Arguments | None = None) -> CheckResult:
         """Run `candidate` beside `reference`, on the bucket's arguments or on `further` ones."""
-        # Another rank may be timing on the same GPU.
-        device = self._spec.device
-        turn = gpu_lock(device).shared() if device.type == "cuda" and not self._spec.lockstep else nullcontext()
-        with self._blaming([candidate]), turn:
+        with self._blaming([candidate]), self._clear_of_timing():
             try:
                 error = self._check(candidate, reference, further)
             except (torch.OutOfMemoryError, CannotRestoreError, RecursionError) as cause:
@@ -188,6 +185,18 @@ class LocalLauncher:
             return CheckResult(None, str(error), error.default_raised, reference, error.may_pass)
         coverage = error.coverage if isinstance(error, VerificationError) else 0
         return CheckResult(None if error is None else self._failure(error), coverage=coverage)
+
+    def write_same_bits(self, candidates: Sequence[Candidate]) -> bool:
+        guard, first = self.guard, None
+        for candidate in candidates:
+            with self._blaming([candidate]), self._clear_of_timing():
+                if self._untimed.first_launch(self._launch(candidate), guard.restore) is not None:
+                    return False
+                guard.notice_writes(large_too=True)
+                first = {item: item.read() for item in guard.written} if first is None else first
+                if any(item not in first or item.has_changed_since(first[item]) for item in guard.written):
+                    return False
+        return guard.obstacle is None
 
     def launched_by(self, candidate: Candidate) -> Launched:
         """The Triton kernels of its first launch and of its checks, which are also made at the bucket's other sizes."""
@@ -207,6 +216,11 @@ class LocalLauncher:
             self._cut_launches.clear()
             self._spec.inputs.clear()
             self._verifier = None
+
+    def _clear_of_timing(self) -> AbstractContextManager[None]:
+        """Another rank may be timing on the same GPU."""
+        device = self._spec.device
+        return gpu_lock(device).shared() if device.type == "cuda" and not self._spec.lockstep else nullcontext()
 
     def _prepare_with(self, runner: TunableRunner, tactic: Any) -> None:
         kwargs = {**self._spec.kwargs, "do_preparation": True}

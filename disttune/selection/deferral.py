@@ -1,7 +1,8 @@
 """Whether a miss may go on with its default, and be raced later.
 
 A Triton kernel has no default that is known to be right, as its own tuner runs only the fastest configuration. So the
-first one stands in only if it matches those that are most unlike it.
+first one stands in only if it writes the same bits as those that are most unlike it. Equal rounding isn't enough: a
+checkpoint's recomputation must repeat its forward pass, and replicas must stay equal.
 """
 
 import time
@@ -46,7 +47,7 @@ class Deferral:
         return [index for index in range(count) if comm.hosts[owners[index]] == comm.hosts[comm.rank]]
 
     def agreeing_sample(self, tactics: Sequence[dict[str, Any]]) -> list[int] | None:
-        """The `extremes` of the tactics that run, if all match the first of them and some are left to compile."""
+        """The `extremes` of the tactics that run, if they are interchangeable and some are left to compile."""
         participant, started = self._participant, time.monotonic()
         scope = participant.scope
         try:
@@ -62,12 +63,12 @@ class Deferral:
         if isinstance(info := participant.open(self._bucket), Failure) or len(info.listed) != len(tactics):
             return None
         while len(sample := extremes(left)) < len(left):
-            first, *others = candidates = [info.listed[index] for index in sample]
+            candidates = [info.listed[index] for index in sample]
             results = participant.warm(candidates, participant.scope.budget.left_s).results
             if len(results) < len(candidates):
                 return None
             if not any(results.values()):
-                return sample if all(participant.evaluator.matches(other, first) for other in others) else None
+                return sample if participant.evaluator.are_interchangeable(candidates) else None
             left = {index: tactic for index, tactic in left.items() if not results.get(info.listed[index])}
         return None
 

@@ -6,10 +6,12 @@ from typing import Protocol
 
 import torch
 
-MOST_BYTES = 4 << 30
+from disttune.timing.cores import ranks_on_this_host
+
+MOST_BYTES, MOST_BYTES_OF_HOST = 4 << 30, 16 << 30
 
 
-class DeferredRace(Protocol):
+class Race(Protocol):
     owner: object  # the scope that it must not outlast
     nbytes: int
 
@@ -22,14 +24,15 @@ class DeferredRaces:
     """In the order of their calls, which ranks that make the same calls share."""
 
     def __init__(self) -> None:
-        self._races: dict[Hashable, DeferredRace] = {}
+        self._races: dict[Hashable, Race] = {}
 
     @property
     def room(self) -> int:
         """In bytes."""
-        return MOST_BYTES - sum(race.nbytes for race in list(self._races.values()))
+        limit = min(MOST_BYTES, MOST_BYTES_OF_HOST // ranks_on_this_host())
+        return limit - sum(race.nbytes for race in list(self._races.values()))
 
-    def add(self, key: Hashable, race: DeferredRace) -> None:
+    def add(self, key: Hashable, race: Race) -> None:
         if self._races.setdefault(key, race) is not race:  # another thread has had the same miss
             race.close()
 
@@ -40,9 +43,10 @@ class DeferredRaces:
             with contextlib.closing(race):
                 race.run()
 
-    def run_all(self, owner: object = None) -> None:
-        for key in self._keys_of(owner):
+    def run_all(self, owner: object = None) -> bool:
+        for key in (keys := self._keys_of(owner)):
             self.run(key)
+        return bool(keys)
 
     def drop_all(self, owner: object = None) -> None:
         for key in self._keys_of(owner):

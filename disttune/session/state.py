@@ -40,10 +40,9 @@ class TunerState:
         self.deferred = DeferredRaces()
         self.attach(Mapping(), Communicator())
 
-    def run_deferred(self) -> None:
-        """For what needs all picks now. Not inside a trial, which is being timed."""
-        if not self.ops_in_progress:
-            self.deferred.run_all()
+    def run_deferred(self) -> bool:
+        """For what needs all picks now. Not inside a trial, which is being timed. Returns whether any race ran."""
+        return not self.ops_in_progress and self.deferred.run_all()
 
     def attach(self, mapping: Mapping, comm: Communicator) -> None:
         self.comm = comm

@@ -12,7 +12,6 @@ import os
 import select
 import signal
 import socket
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,7 +19,8 @@ from typing import NamedTuple
 from disttune.timing.claims import try_claim
 from disttune.timing.cores import compile_cores
 
-_POLL_S = 0.03
+_POLL_MS = 30
+_ENDING_S = 5.0
 _NICENESS = 10  # the program and its urgent compilations come first, but a busy host must not starve a claim's holder
 _LONGEST_S = 100  # a forked process waits for ever on a lock that another thread held
 _MOST_JOBS = 2048  # their numbers fit the smallest pipe
@@ -35,26 +35,26 @@ class CompilePool:
     """Runs the `urgent` jobs at once, and the `others` on the cores that no other pool of this host is using."""
 
     def __init__(self, urgent: Sequence[Job], others: Sequence[Job], set_up: Callable[[], None]) -> None:
-        self._owner, self._manager = os.getpid(), 0
+        self._owner = os.getpid()
+        self._link, theirs = socket.socketpair()  # each side sees the other's end
         # Ranks that have the same miss need only one pool.
-        if (claim := try_claim(" ".join(["pool", *sorted(job.claim for job in others or urgent)]))) is not None:
-            manage = functools.partial(_manage, self._owner, claim, urgent, others[:_MOST_JOBS], set_up)
-            with claim, contextlib.suppress(OSError):
-                self._manager = _fork(manage)
-                os.setpgid(self._manager, self._manager)
+        claim = try_claim(" ".join(["pool", *sorted(job.claim for job in others or urgent)]))
+        with theirs, claim or contextlib.nullcontext(), contextlib.suppress(OSError):
+            if claim is not None:
+                manage = functools.partial(_manage, theirs, claim, urgent, others[:_MOST_JOBS], set_up)
+                # A grandchild, so that a program which waits for any of its children isn't given this one.
+                os.waitpid(_fork(functools.partial(_fork, manage)), 0)
 
     def close(self) -> None:
         """Ends what is still running."""
-        manager, self._manager = self._manager, 0
-        if manager and os.getpid() == self._owner:
-            # The program may have reaped it, and then its id is no longer ours.
-            with contextlib.suppress(ChildProcessError, ProcessLookupError):
-                if os.waitpid(manager, os.WNOHANG)[0] == 0:
-                    os.killpg(manager, signal.SIGKILL)
-                    os.waitpid(manager, 0)
+        with self._link, contextlib.suppress(OSError):
+            if os.getpid() == self._owner:
+                self._link.shutdown(socket.SHUT_WR)
+                self._link.settimeout(_ENDING_S)
+                self._link.recv(1)
 
 
-def _fork(main: Callable[[], None]) -> int:
+def _fork(main: Callable[[], object]) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `_LONGEST_S` allows for
         pid = os.fork()
@@ -67,31 +67,33 @@ def _fork(main: Callable[[], None]) -> int:
 
 
 def _manage(
-    owner: int, claim: socket.socket, urgent: Sequence[Job], others: Sequence[Job], set_up: Callable[[], None]
+    link: socket.socket, claim: socket.socket, urgent: Sequence[Job], others: Sequence[Job], set_up: Callable[[], None]
 ) -> None:
     """Its process group holds the workers, and the ptxas and gcc that they start."""
     os.setpgid(0, 0)
     try:
-        _leave_program(keep=claim.fileno())
+        _leave_program(keep={link.fileno(), claim.fileno()})
         set_up()
         workers = {_fork(functools.partial(_run, job)) for job in urgent}
         queue, end = os.pipe()
         os.write(end, b"".join(index.to_bytes(2, "little") for index in range(len(others))))
         os.set_blocking(queue, False)
-        waiting, cores = select.poll(), compile_cores()
+        waiting, ending, cores = select.poll(), select.poll(), compile_cores()
         waiting.register(queue, select.POLLIN)
-        while os.getppid() == owner and (workers or waiting.poll(0)):
+        ending.register(link, select.POLLIN)
+        while workers or waiting.poll(0):
             for core in cores:
                 if waiting.poll(0) and (slot := try_claim(f"core {core}")) is not None:
                     with slot:
                         workers.add(_fork(functools.partial(_work, queue, others)))
-            time.sleep(_POLL_S)
+            if ending.poll(_POLL_MS):
+                break
             workers = {pid for pid in workers if os.waitpid(pid, os.WNOHANG)[0] == 0}
     finally:
         os.killpg(0, signal.SIGKILL)
 
 
-def _leave_program(keep: int) -> None:
+def _leave_program(keep: set[int]) -> None:
     gc.freeze()  # collecting the program's objects could call into CUDA, or delete its files
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
@@ -99,7 +101,7 @@ def _leave_program(keep: int) -> None:
             signal.signal(number, signal.SIG_DFL)
     # Its locks and connections must end with it, and its buffers be written once. Their numbers stay taken.
     nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keep, nothing}:
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - keep - {nothing}:
         os.dup2(nothing, descriptor, inheritable=descriptor <= 2)
 
 

@@ -174,6 +174,10 @@ class KernelCall:
         with self._in_nargs():
             self.tuner.pre_hook(self._for_hooks(pick), reset_only=True)
 
+    def replace_best(self, old: Pick, new: Pick) -> None:
+        if self.tuner.best_config is old.config:
+            self.tuner.best_config = new.config
+
     def announce(self, pick: Pick, *, was_tuned: bool) -> None:
         """Report a key's pick as Triton would. A loaded one counts as a hit in Triton's disk cache."""
         tuner, knobs = self.tuner, sys.modules["triton"].knobs.autotuning

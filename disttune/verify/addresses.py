@@ -2,7 +2,7 @@
 
 import bisect
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -31,6 +31,21 @@ def pointed_at(tensors: Iterable[torch.Tensor], numbers: Iterable[int]) -> list[
         addresses |= mapped if len(mapped) == len(table) else {a for a in mapped if a >= _SURELY_ADDRESS}
     numbers = set(filter(is_mapped, numbers))
     return _storages_at(sorted(addresses), numbers) if addresses or numbers else []
+
+
+def at_distances(tensors: Sequence[torch.Tensor], numbers: Iterable[int]) -> list[torch.Tensor]:
+    """Each storage with a tensor that starts one of `numbers` of elements away from one of `tensors`.
+
+    A number that could be a size or a stride of one of them is taken for that.
+    """
+    most = max((tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors), default=0)
+    distances = {number for number in numbers if not -1 <= number <= most}
+    if not distances:
+        return []
+    bounds, own = _mapped_bounds(), {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    starts = {tensor.data_ptr() + distance * tensor.itemsize for tensor in tensors for distance in distances}
+    mapped = {start for start in starts if bisect.bisect_right(bounds, start) % 2}
+    return [found for found in _storages_at([], mapped) if found.data_ptr() not in own] if mapped else []
 
 
 def _large_values(tensor: torch.Tensor) -> list[int]:

@@ -4,7 +4,7 @@ How much that is depends on the terms of a sum, and not on its result. So it is 
 inputs that are perturbed in their last place, and a candidate may differ a few times as much as those probes do.
 
 CUDA takes up to 70 ms to load each of torch's source files, so this and `poison` keep to few of them: `where` in place
-of `masked_fill`, a product in place of `square`, and the medians on the host.
+of `masked_fill`, a product in place of `square`, and the medians of all but large results on the host.
 """
 
 import math
@@ -75,10 +75,10 @@ class Expected(NamedTuple):
             if wanted.element_size() == 1:  # a value that lies between two fp8 numbers may land on either
                 error = torch.where(error.abs() <= limits.eps * size.abs() + smallest, 0.0, error)
             sums.append(torch.stack([_mean_products(error, error), _mean_products(size, size), slope]))
-        errors, sizes, slopes = torch.cat(sums, 1).cpu()
-        noise = torch.zeros_like(errors) if noise is None else noise.cpu()
+        errors, sizes, slopes = torch.cat(sums, 1).to("cpu" if wanted.numel() <= _PIECE else wanted.device)
+        noise = torch.zeros_like(errors) if noise is None else noise.to(errors.device)
         scores = _scores(errors, sizes, slopes, noise, roundoff, smallest)
-        whole, local, scale, slope, worst = torch.stack([*scores, torch.stack(worsts).cpu().max()]).tolist()
+        whole, local, scale, slope, worst = torch.stack([*scores, torch.stack(worsts).to(errors.device).max()]).tolist()
         if not (excess := max(whole, local)) <= 1:
             return f"its elements differ by up to {worst:.3g}, which is {excess:.2g} times what rounding may cause"
         return f"its elements are off by {slope:+.2%} on average" if scale > 1 else None

@@ -11,7 +11,7 @@ import torch
 from disttune.spec import TuningConfig
 from disttune.spec.inputs import checked_index
 from disttune.spec.memory import bits_of, copy_of, equal_bits, rewind_version, tensors_held_by, version_of, write_bits
-from disttune.verify.addresses import pointed_at
+from disttune.verify.addresses import at_distances, pointed_at
 from disttune.verify.state import CannotRestoreError, State, gradient_of, state_of
 from disttune.verify.threads import OtherThreads, pause
 from disttune.verify.walk import reachable
@@ -81,7 +81,7 @@ class InputGuard:
         arguments: Arguments,
         *,
         declares_all: bool = False,
-        addresses: Iterable[int] = (),
+        addresses: Sequence[int] = (),
         outer: "InputGuard | None" = None,
     ) -> None:
         inputs, kwargs = arguments
@@ -98,8 +98,13 @@ class InputGuard:
             self._add(f"input {index}", inputs[index], index in mutates)
         for name, value in kwargs.items():
             self._add(f"argument {name[1:]!r}" if name.startswith("*") else f"kwarg {name!r}", value, False)
+        distant = at_distances([item.tensor for item in self.watched], addresses)
+        self.is_anchored = bool(distant)  # a copy of an argument would lie at another distance
+        self.has_addresses = False
         if not declares_all:
-            self._add_pointed_at([*addresses, *(value for value in self.objects.values() if type(value) is int)])
+            self._add_pointed_at(
+                distant, [*addresses, *(value for value in self.objects.values() if type(value) is int)]
+            )
         self._first = next(tensors_held_by([*inputs, *kwargs.values()]), None)
         shared = {} if outer is None else {id(item.tensor): item.snapshot for item in outer.watched}
         for item in self.watched:
@@ -202,8 +207,9 @@ class InputGuard:
                 if id(tensor) not in self.objects:
                     self._watch(f"a tensor that is attached to {name}", tensor, None, False)
 
-    def _add_pointed_at(self, numbers: Sequence[int]) -> None:
-        for tensor in pointed_at([item.tensor for item in self.watched], numbers):
+    def _add_pointed_at(self, distant: list[torch.Tensor], numbers: Sequence[int]) -> None:
+        for tensor in (*distant, *pointed_at([item.tensor for item in self.watched], numbers)):
+            self.has_addresses = True
             self._watch("a tensor that it has the address of", tensor, None, False)
 
     def _watch(self, name: str, tensor: torch.Tensor | None, argument: Any, is_declared: bool) -> bool:

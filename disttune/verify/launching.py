@@ -53,7 +53,7 @@ class RecordedLauncher:
         is_plain = type(item.argument) in (torch.Tensor, torch.nn.Parameter, np.ndarray)
         is_aliased = any(storage_of(other.tensor) == storage_of(item.tensor) for other in self._guard.written)
         is_usable = is_plain and item.bits.numel() > 0 and not (is_in_changed_object or is_in_pool or is_aliased)
-        return is_usable and self._can_copy(item.name)
+        return is_usable and not self._guard.is_anchored and self._can_copy(item.name)
 
     def _can_copy(self, name: str) -> bool:
         """Whether the objects around an argument's tensors can be copied."""

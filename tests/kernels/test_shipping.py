@@ -236,7 +236,7 @@ def test_the_kernel_of_an_edited_function_is_replaced(warm):
     assert warm.shipped() == [("edited", 8), ("plain", 16)]
 
 
-def test_what_a_deferred_race_needs(warm):
+def test_an_unrecorded_block_covers_its_backward_pass_but_not_other_threads(warm):
     warm.write("""
         import threading
         from disttune import kernels
@@ -252,11 +252,10 @@ def test_what_a_deferred_race_needs(warm):
             call_plain(256)
             in_thread(Backward.apply(torch.ones((), requires_grad=True)).backward)  # as autograd does on CUDA
             in_thread(call_single)  # the program's own
-            kernels.record(in_tactic.warmup(torch.zeros(8), 8, 64, 1, grid=(1,)))
         report()
     """)
     warm.run(sys.executable, "job.py")
-    assert warm.shipped() == [("in_tactic", 64), ("single", 16)]
+    assert warm.shipped() == [("single", 16)]
 
 
 def test_a_folder_that_cannot_be_completed_fails_the_command_but_not_the_program(warm):
@@ -308,13 +307,13 @@ def test_a_gpu_runs_what_was_shipped(on_gpu):
 def test_a_ready_made_ops_tiles_are_shipped_for_every_bucket(on_gpu):
     for machine in on_gpu:
         machine.write("""
-            weight = torch.ones(1024, 1024, device="cuda", dtype=torch.bfloat16)
+            weight = torch.ones(768, 4096, device="cuda", dtype=torch.bfloat16)
             with torch.no_grad():
                 ys = [disttune.ops.linear(weight[: int(rows)].clone(), weight) for rows in sys.argv[1:]]
             report(means=[y.float().mean().item() for y in ys])
         """)
     tunes, serves = on_gpu
     tunes.run(*TUNE, "--kernels", "kernels", "job.py", "4")
-    assert len(list(tunes.kernels.glob("product_kernel-*"))) <= 3, "at most one for each of the three buckets"
+    assert 1 <= len(list(tunes.kernels.glob("product_kernel-*"))) <= 3, "tiles take half of cuBLAS's time here"
     report = serves.take(tunes).run(*RUN, "--strict", "--kernels", "kernels", "job.py", "1", "2", "3")
-    assert report == {"compiled": [], "built": [], "means": pytest.approx([1024] * 3)}, serves.output
+    assert report == {"compiled": [], "built": [], "means": pytest.approx([4096] * 3)}, serves.output

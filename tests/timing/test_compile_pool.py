@@ -53,6 +53,7 @@ def test_pools_share_the_cores_and_urgent_jobs_need_none(start, tmp_path):
     start([job(tmp_path, "urgent")], [job(tmp_path, "later")])
     wait_until(lambda: started(tmp_path) == ["a", "b", "urgent"])
     first.close()
+    wait_until(lambda: not any(is_running(path.suffix[1:]) for path in tmp_path.glob("[ab].*")), 20)
     wait_until(lambda: started(tmp_path) == ["a", "b", "later", "urgent"])
 
 
@@ -74,15 +75,19 @@ def test_it_holds_none_of_the_programs_locks(start, tmp_path):
 
 def test_no_compiler_outlives_a_program_that_is_killed(tmp_path):
     script = f"""
-import subprocess, time
+import os, subprocess, time
 from disttune.timing.compile_pool import CompilePool, Job
 compiler = lambda: subprocess.run(["sh", "-c", "touch worker.$PPID compiler.$$; exec sleep 60"])
 CompilePool([Job("{tmp_path}", compiler)], [], int)
+try:
+    os.wait()
+except ChildProcessError:  # they aren't the program's to wait for
+    open("alone.0", "w")
 time.sleep(60)
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=ENVIRONMENT) as program:
         try:
-            wait_until(lambda: started(tmp_path) == ["compiler", "worker"])
+            wait_until(lambda: started(tmp_path) == ["alone", "compiler", "worker"])
         finally:
             program.send_signal(signal.SIGKILL)
         wait_until(lambda: not any(is_running(path.suffix[1:]) for path in tmp_path.iterdir()), 20)

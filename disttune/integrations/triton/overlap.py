@@ -44,7 +44,8 @@ class DeferredRace:
         self.nbytes = snapshot.nbytes
         self._kernel, self._site, self._runner = kernel, kernel.site, runner.of(snapshot.call)
         self._snapshot, self._default, self._pool, self._scope = snapshot, default, pool, scope
-        self._allocator = allocator.current()
+        self._scratch_allocator, kind = allocator.current(), snapshot.device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)  # the check reads it
         self._item: CacheItem | None = None
 
     def launch_default(self, call: KernelCall) -> Any:
@@ -70,6 +71,7 @@ class DeferredRace:
             runner.report_timings(lookup)
             if self._item is not None and self._item.matches(internals.own_picks(call.tuner).get(call.key)):
                 self._kernel.store(call.tuner, call.key, pick.config, self._item)
+                call.replace_best(self._default, pick)
             call.announce(pick, was_tuned=True)
 
     def close(self) -> None:
@@ -81,9 +83,13 @@ class DeferredRace:
         with contextlib.ExitStack() as exits:
             if device.type == "cuda":
                 exits.enter_context(torch.cuda.device(device))
+                if mode := torch.cuda.get_sync_debug_mode():  # a program may forbid syncs once it has warmed up
+                    exits.callback(torch.cuda.set_sync_debug_mode, mode)
+                    torch.cuda.set_sync_debug_mode(0)
                 torch.cuda.synchronize()  # the program's launches on other streams would be timed too
-            if self._allocator is not None:
-                exits.enter_context(allocator.using(self._allocator))
+            exits.enter_context(torch.autocast(*self._autocast))
+            if self._scratch_allocator is not None:
+                exits.enter_context(allocator.using(self._scratch_allocator))
             exits.enter_context(apart_from_caller(device))
             yield
 
@@ -155,7 +161,8 @@ def _run_before_captures() -> None:
 
     @functools.wraps(original)
     def capture_begin(*args: Any, **kwargs: Any) -> None:
-        AutoTuner.get().state.run_deferred()
+        if AutoTuner.get().state.run_deferred():
+            torch.cuda.empty_cache()  # as `torch.cuda.graph` has just done, since a capture can't free that memory
         original(*args, **kwargs)
 
     torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]

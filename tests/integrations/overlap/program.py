@@ -13,8 +13,8 @@ from tests import stand_in_gpu
 from tests.tuner.scripted import FAST, SLOW, Clock
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# The first block is far slower than the best: by script on the CPU, and by its million programs on a GPU.
-BLOCKS = (4, 128, 256, 512, 1024)
+# The first two are far slower than the best: by script on the CPU, and by their many programs on a GPU.
+BLOCKS = (4, 8, 256, 512, 1024)
 SIZE = 1 << (22 if DEVICE == "cuda" else 12)
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import subprocess
 import weakref
 
 import pytest
@@ -33,11 +32,6 @@ def cache(driver_variables, fresh_tuner, monkeypatch, tmp_path):
     uninstall()
     if driver_variables:
         vars(triton.runtime.driver).update(_default=None, _active=None)
-
-
-def children():
-    listed = subprocess.run(["pgrep", "-P", str(os.getpid())], capture_output=True, text=True, timeout=60)
-    return set(listed.stdout.split())
 
 
 def picks():
@@ -71,7 +65,7 @@ def test_a_key_that_is_launched_once_is_tuned_on_what_it_had_then(cache, tmp_pat
     (entry,) = read_cache(tmp_path / "cache.json")
     assert entry.evidence.verified and entry.evidence.listed == len(BLOCKS) and not entry.evidence.failures
     assert [config.kwargs["BLOCK"] for config in kernel.cache.values()] == picks() != [FIRST]
-    assert (out == 7).all()
+    assert (out == 7).all() and [vars(kernel)["best_config"]] == list(kernel.cache.values())
     assert [block for block, _ in compilations(cache)] == list(BLOCKS)
 
 
@@ -92,6 +86,14 @@ def test_a_wrong_first_configuration_never_runs_for_the_program(scales):
     with autotune():
         assert [launch(make_kernel(scales), x, out)] == picks()
     assert torch.equal(out, 1 + 2 * x)
+
+
+def test_configurations_that_round_differently_do_not_take_turns():
+    kernel, (x, out), again = make_kernel(scales=(2 + 2**-21,)), tensors(), tensors()[1]
+    with autotune():
+        assert launch(kernel, x, out) == launch(kernel, x, again) != FIRST
+    (entry,) = AutoTuner.get().state.table.all()
+    assert torch.equal(out, again) and not entry.evidence.failures
 
 
 def test_the_default_is_the_first_that_compiles():
@@ -175,12 +177,11 @@ def test_no_room_at_the_next_launch_leaves_the_race_to_its_own_arguments(monkeyp
 
 
 @pytest.mark.parametrize(("end", "tuned"), [(KeyboardInterrupt(), 0), (SystemExit(1), 0), (SystemExit(0), 1)])
-def test_a_block_that_fails_drops_its_races_and_their_compilers(end, tuned):
-    earlier = children()
+def test_a_block_that_fails_drops_its_races(end, tuned):
     with pytest.raises(type(end)), autotune():
         assert launch(make_kernel(), *tensors()) == FIRST
         raise end
-    assert len(picks()) == tuned and children() <= earlier
+    assert len(AutoTuner.get().profiling_cache) == tuned
 
 
 def test_a_forked_child_leaves_the_race_to_its_parent():

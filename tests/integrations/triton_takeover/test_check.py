@@ -103,6 +103,19 @@ def test_tensors_behind_a_table_of_addresses_are_restored_and_compared():
 
 
 @triton.jit
+def add_at_distance(X, distance, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(X + distance + at, tl.load(X + distance + at, at < n) + tl.load(X + at, at < n), at < n)
+
+
+def test_a_tensor_at_a_distance_from_an_argument_is_restored_and_compared():
+    target, x = sorted((random(WIDTH), random(WIDTH)), key=torch.Tensor.data_ptr)
+    distance, expected = (target.data_ptr() - x.data_ptr()) // 4, target + x
+    assert winner(tuned(add_at_distance, racing((16, 32), 32)), grid, x, distance, WIDTH) == 32
+    assert torch.equal(target, expected)
+
+
+@triton.jit
 def idle(X, n, BLOCK: tl.constexpr):
     pass
 
