@@ -78,7 +78,7 @@ def test_no_compiler_outlives_a_program_that_is_killed(tmp_path):
 import os, subprocess, time
 from disttune.timing.compile_pool import CompilePool, Job
 compiler = lambda: subprocess.run(["sh", "-c", "touch worker.$PPID compiler.$$; exec sleep 60"])
-CompilePool([Job("{tmp_path}", compiler)], [], int)
+pool = CompilePool([Job("{tmp_path}", compiler)], [], int)
 try:
     os.wait()
 except ChildProcessError:  # they aren't the program's to wait for
