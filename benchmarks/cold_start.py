@@ -51,7 +51,8 @@ def tune(job: Path, folder: Path, ranks: int, runs: int) -> Path:
     print(
         f"{job.stem}, {ranks} rank(s): first step {statistics.median(first):.1f} s, all tuned after "
         f"{statistics.median(both):.1f} s ({min(both):.1f} to {max(both):.1f}); {compiled_in(place / 'triton')} "
-        f"compiled, {sum(each.verified for each in evidence)} of {len(evidence)} picks verified; "
+        f"compiled, {sum(each.verified for each in evidence)} of {len(evidence)} picks verified, "
+        f"{sum(failure.is_rejection for each in evidence for failure in each.failures)} rejected; "
         f"results {' or '.join(set().union(*results))}"
     )
     return place

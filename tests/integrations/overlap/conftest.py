@@ -17,7 +17,7 @@ def driver_variables(tmp_path_factory):
     if os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("needs Triton's compiler: unset TRITON_INTERPRET")
     if torch.cuda.is_available():
-        return {}
+        return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}  # jobs see none by default
     if not shutil.which("gcc"):
         pytest.skip("the stand-in GPU needs gcc")
     return stand_in_gpu.build(tmp_path_factory.mktemp("libcuda"))

@@ -30,7 +30,7 @@ def cache(driver_variables, fresh_tuner, monkeypatch, tmp_path):
     install()
     yield tmp_path / "triton"
     uninstall()
-    if driver_variables:
+    if program.DEVICE == "cpu":
         vars(triton.runtime.driver).update(_default=None, _active=None)
 
 
