@@ -19,13 +19,14 @@ from disttune.integrations.triton.naming import tactics_of
 from disttune.integrations.triton.runner import Triton
 from disttune.integrations.triton.snapshot import Snapshot
 from disttune.kernels import unrecorded
-from disttune.selection.deferral import Deferral, extremes
+from disttune.selection.deferral import extremes
 from disttune.session.scope import Scope
 from disttune.timing.compile_pool import CompilePool, Job
 from disttune.timing.compiling import has_own_compiler, needed_compilation
 from disttune.triton_internals import allocator, compiler
 from disttune.triton_internals import autotuner as internals
 from disttune.triton_internals.autotuner import KernelCall, Pick
+from disttune.triton_internals.compiler import Compilation
 from disttune.triton_internals.frozen_call import FrozenCall
 from disttune.tuner import AutoTuner
 from disttune.verify.scope import apart_from_caller
@@ -94,58 +95,60 @@ class DeferredRace:
             yield
 
 
-def defer(kernel: Kernel, call: KernelCall, picks: list[Pick], runner: Triton, scope: Scope) -> DeferredRace | None:
-    """For a new key. None if it is to be looked up, and tuned, as usual."""
-    if call.is_interpreted or has_own_compiler() or compiler.ignores_cache() or os.environ.get(OFF_VARIABLE):
-        return None
-    kwargs = runner.kwargs()
+@contextlib.contextmanager
+def deferring(kernel: Kernel, call: KernelCall, runner: Triton, scope: Scope | None) -> Iterator[DeferredRace | None]:
+    """For a new key. With None, the block tunes it as usual, and a pool that has been started works for that."""
+    with contextlib.ExitStack() as pools:
+        race = None if scope is None or not _can_fork(call) else _defer(kernel, call, runner, scope, pools)
+        if race is not None:
+            pools.pop_all()
+        yield race
+
+
+def _can_fork(call: KernelCall) -> bool:
+    return not (call.is_interpreted or has_own_compiler() or compiler.ignores_cache() or os.environ.get(OFF_VARIABLE))
+
+
+def _defer(
+    kernel: Kernel, call: KernelCall, runner: Triton, scope: Scope, pools: contextlib.ExitStack
+) -> DeferredRace | None:
+    kwargs, picks, tactics = runner.kwargs(), runner.picks, tactics_of(runner.picks)
+    device = kwargs["device"].device
     with kernel.site.deferring(runner, runner.config(scope), kwargs, scope) as deferral:
         if deferral is None or _needs_one_pick_throughout():
             return None
-        race = _start(kernel, call, picks, runner, scope, deferral, kwargs["device"].device)
-    if race is not None:
-        _run_before_captures()
-        scope.state.deferred.add((kernel, call.key), race)
+        try:
+            with apart_from_caller(device):
+                frozen = FrozenCall(call, picks)
+                snapshot = Snapshot(frozen, device)
+            needed = [needed_compilation(functools.partial(frozen.warm_up, pick)) for pick in picks]
+        except Exception:  # if it is a fault of the kernel's, its trials will report it
+            return None
+        sample = extremes(dict(enumerate(tactics)))
+        has_others = any(compilation for index, compilation in enumerate(needed) if index not in sample)
+        if not has_others or snapshot.nbytes > scope.state.deferred.room:
+            return None
+        later = (index for index in deferral.share_of_host(len(picks)) if index not in sample)
+        pool = _start_pool([needed[index] for index in sample], [needed[index] for index in later])
+        pools.callback(pool.close)
+        try:
+            with apart_from_caller(device):
+                snapshot.take()
+            agreeing = deferral.agreeing_sample(tactics)
+        except (torch.OutOfMemoryError, OSError):
+            return None
+    if not agreeing or not all(compiler.stays_within_arguments(frozen.warm_up(picks[index])) for index in agreeing):
+        return None
+    race = DeferredRace(kernel, runner, snapshot, picks[agreeing[0]], pool, scope)
+    _run_before_captures()
+    scope.state.deferred.add((kernel, call.key), race)
     return race
 
 
-def _start(
-    kernel: Kernel,
-    call: KernelCall,
-    picks: list[Pick],
-    runner: Triton,
-    scope: Scope,
-    deferral: Deferral,
-    device: torch.device,
-) -> DeferredRace | None:
-    tactics = tactics_of(picks)
-    sample = extremes(dict(enumerate(tactics)))
-    try:
-        with apart_from_caller(device):
-            frozen = FrozenCall(call, picks)
-            snapshot = Snapshot(frozen, device)
-        if snapshot.nbytes > scope.state.deferred.room:
-            return None
-        needed = [needed_compilation(functools.partial(frozen.warm_up, pick)) for pick in picks]
-    except Exception:  # if it is a fault of the kernel's, its trials will report it
-        return None
-    if not any(compilation for index, compilation in enumerate(needed) if index not in sample):
-        return None
-
-    first = [compilation for index in sample if (compilation := needed[index])]
-    later = [c for index in deferral.share_of_host(len(picks)) if index not in sample and (c := needed[index])]
-    urgent = [Job(c.name, c.run) for c in first] + [Job(c.launcher_name, c.build_launcher) for c in first[:1]]
-    pool = CompilePool(urgent, [Job(c.name, c.run) for c in later], compiler.prepare_to_fork())
-    with contextlib.ExitStack() as unless_deferred:
-        unless_deferred.callback(pool.close)
-        with contextlib.suppress(torch.OutOfMemoryError, OSError):
-            with apart_from_caller(device):
-                snapshot.take()
-            agreeing = deferral.agreeing_sample(tactics) or []
-            if agreeing and all(compiler.stays_within_arguments(frozen.warm_up(picks[index])) for index in agreeing):
-                unless_deferred.pop_all()
-                return DeferredRace(kernel, runner, snapshot, picks[agreeing[0]], pool, scope)
-    return None
+def _start_pool(first: list[Compilation | None], later: list[Compilation | None]) -> CompilePool:
+    urgent, others = ([Job(each.name, each.run) for each in part if each] for part in (first, later))
+    launchers = [Job(each.launcher_name, each.build_launcher) for each in first if each]
+    return CompilePool(urgent + launchers[:1], others, compiler.prepare_to_fork())
 
 
 def _needs_one_pick_throughout() -> bool:

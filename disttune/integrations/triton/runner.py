@@ -26,8 +26,8 @@ class Triton(Traits, TunableRunner):
 
     def __init__(self, call: KernelCall, picks: list[Pick], variant: str, version: str) -> None:
         self._call, self._variant, self.version = call, variant, version
-        self._picks = picks
-        self._tactics = tactics_of(self._picks)
+        self.picks = picks
+        self._tactics = tactics_of(self.picks)
 
     def unique_id(self) -> str:
         return self._variant
@@ -70,7 +70,7 @@ class Triton(Traits, TunableRunner):
     def pick_for(self, tactic: Any) -> Pick:
         if tactic not in self._tactics:
             raise LookupError(f"the configuration {tactic} is pruned on this rank")
-        return self._picks[self._tactics.index(tactic)]
+        return self.picks[self._tactics.index(tactic)]
 
     def config(self, scope: Scope | None) -> TuningConfig:
         strategy = (scope and scope.settings.strategy) or DistributedTuningStrategy.PARALLEL
@@ -107,7 +107,7 @@ class Triton(Traits, TunableRunner):
         return []
 
     def first_that_runs(self, launch: Callable[[Pick], Any]) -> tuple[Pick, Any]:
-        *others, last = self._picks
+        *others, last = self.picks
         for pick in others:
             with contextlib.suppress(Exception):
                 return pick, launch(pick)

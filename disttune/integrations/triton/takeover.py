@@ -71,10 +71,11 @@ def _run_anew(original: Method, kernel: Kernel, call: KernelCall, signature: Has
 
     if len(picks) > 1:
         runner, scope = Triton(call, picks, kernel.variant, kernel.version), site.tuning_scope()
-        if item is None and scope is not None and (race := overlap.defer(kernel, call, picks, runner, scope)):
-            return race.launch_default(call)
         tuned = _count_tuned(kernel)
-        lookup = runner.look_up(site, scope)
+        with overlap.deferring(kernel, call, runner, scope if item is None else None) as race:
+            if race is not None:
+                return race.launch_default(call)
+            lookup = runner.look_up(site, scope)
         was_tuned = _count_tuned(kernel) > tuned
         result = _run_chosen(original, kernel, call, item, runner, lookup)
         if lookup.has_pick and (was_tuned or item is None):

@@ -14,6 +14,7 @@ from disttune.integrations.triton import install, uninstall
 from disttune.integrations.triton.snapshot import Snapshot
 from disttune.selection.deferral import extremes
 from disttune.session import deferred
+from disttune.timing.compile_pool import CompilePool
 from tests.integrations.overlap import program
 from tests.integrations.overlap.program import BLOCKS, SIZE, compilations, launch, make_kernel, tensors
 from tests.isolation.processes import wait_until
@@ -88,12 +89,15 @@ def test_a_wrong_first_configuration_never_runs_for_the_program(scales):
     assert torch.equal(out, 1 + 2 * x)
 
 
-def test_configurations_that_round_differently_do_not_take_turns():
+def test_configurations_that_round_differently_do_not_take_turns(monkeypatch):
+    close, picks_at_close = CompilePool.close, []
+    monkeypatch.setattr(CompilePool, "close", lambda pool: (picks_at_close.append(picks()), close(pool)))
     kernel, (x, out), again = make_kernel(scales=(2 + 2**-21,)), tensors(), tensors()[1]
     with autotune():
         assert launch(kernel, x, out) == launch(kernel, x, again) != FIRST
     (entry,) = AutoTuner.get().state.table.all()
     assert torch.equal(out, again) and not entry.evidence.failures
+    assert picks_at_close == [picks()], "its compilations weren't cut short"
 
 
 def test_the_default_is_the_first_that_compiles():
