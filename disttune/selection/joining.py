@@ -91,7 +91,7 @@ def _at_a_miss(participant: Participant, missing: list[Bucket]) -> Plan | OpenMi
     op, session = participant.call.op, participant.scope.session
     comm = session.comm_for(participant.call.config)
     miss = OpenMiss(participant, missing) if session.ranks_of(participant.group) or is_implicit(participant) else None
-    if miss is not None and (not comm.waits_at_misses or miss.has_offers()):
+    if miss is not None and not comm.waits_at_misses:
         return miss
     met = _invite(participant, *describe_miss(participant, missing), participant.scope.budget.left_s)
     if isinstance(met, Together):

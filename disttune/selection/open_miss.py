@@ -4,7 +4,9 @@ import math
 import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
+from disttune.cache import Entry
 from disttune.comm import Channel, Meeting
 from disttune.log import logger
 from disttune.measure.reports import BucketInfo
@@ -15,6 +17,19 @@ from disttune.serving.call import Candidate
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.identity import digest
 from disttune.spec.space import Bucket
+
+
+class _Offer(NamedTuple):
+    """How a bucket ended, for the ranks that weren't there."""
+
+    entry: Entry | None
+    given_up_because: str | None
+    budget_s: float | None  # of the block
+
+    def holds_under(self, budget_s: float | None) -> bool:
+        """What is unfinished stays so for the whole group, but a block with another budget may finish it."""
+        is_finished = self.given_up_because is None and self.entry is not None and self.entry.complete
+        return is_finished or budget_s == self.budget_s
 
 
 def describe_miss(participant: Participant, missing: Sequence[Bucket]) -> tuple[str, str]:
@@ -45,23 +60,37 @@ class OpenMiss:
         """The ranks that may be waiting for this one."""
         return None if self._meeting is None else self._meeting.channel
 
-    def has_offers(self) -> bool:
-        """Whether other ranks have tuned any of it already."""
-        return len(self._without_offers(self.buckets)) < len(self.buckets)
-
     def settle(self, carry_out: Callable[[Plan], None]) -> None:
         """Races come before the checks of other ranks' picks, as those ranks may be about to meet for the rest."""
-        participant, offers, left = self._participant, self._meetings.results, self.buckets
+        left = self.buckets
         while left:
             if to_race := self._without_offers(left):
                 done = self._meet(to_race, carry_out)
             else:
-                done = [bucket for bucket in left if participant.take_over(bucket, offers.pop(self._name(bucket)))]
+                done = [bucket for bucket in left if self._take_offer(bucket)]
             left = [bucket for bucket in left if bucket not in done]
 
     def _without_offers(self, buckets: list[Bucket]) -> list[Bucket]:
         self._meetings.mailbox.poll()
-        return [bucket for bucket in buckets if self._name(bucket) not in self._meetings.results]
+        offers = {bucket: self._meetings.results.get(self._name(bucket)) for bucket in buckets}
+        budget_s = self._participant.scope.settings.budget_s
+        return [bucket for bucket, offer in offers.items() if offer is None or not offer.holds_under(budget_s)]
+
+    def _take_offer(self, bucket: Bucket) -> bool:
+        entry, given_up_because, _ = self._meetings.results.pop(self._name(bucket))
+        if given_up_because is None:
+            return self._participant.take_over(bucket, entry)
+        self._participant.give_up([bucket], given_up_because, 0, [bucket] if entry is None else [])
+        return True
+
+    def _offer(self, bucket: Bucket) -> _Offer | None:
+        participant, scope = self._participant, self._participant.scope
+        entry = participant.entry_at(lookup_key := participant.lookup_key(bucket))
+        if entry is not None and scope.is_settled(lookup_key, entry, participant.rounding):
+            return _Offer(entry, None, scope.settings.budget_s)
+        if lookup_key in scope.given_up:
+            return _Offer(entry, scope.session.summary.untuned[participant.call.op], scope.settings.budget_s)
+        return None
 
     def _name(self, bucket: Bucket) -> Hashable:
         """A block that tunes again has no use for what the block around it has picked."""
@@ -90,9 +119,8 @@ class OpenMiss:
                 done = [bucket for bucket in buckets if bucket not in participant.postponed]
             for bucket in done:
                 self._meetings.results.pop(self._name(bucket), None)
-                entry = participant.entry_at(participant.lookup_key(bucket))
-                if entry is not None and entry.complete and entry.tuning_id in participant.scope.fresh:
-                    meeting.results[self._name(bucket)] = entry
+                if offer := self._offer(bucket):
+                    meeting.results[self._name(bucket)] = offer
         self._meeting = None
         return done
 

@@ -96,12 +96,15 @@ class Participant(Member[BucketEvaluator]):
             if isinstance(info := self.open(bucket), BucketInfo) and (pick := info.held) is not None:
                 if self.prepare([pick.runner]) is None and self.uphold(self.verify(pick), "other ranks'"):
                     self.keep()
+                    self.scope.session.summary.note(entry, tuned=True)  # later stages ask this rank for its group's
                     return True
                 self.scope.session.lone.refuse(entry)
             self._state.table.drop(self._lookup_key)
             return False
         finally:
             self.close()
+            if not entry.complete:  # an outer block may still finish it
+                self.scope.fresh.discard(entry.tuning_id)
 
     def _check_pin_alone(self, bucket: Bucket) -> bool:
         try:
@@ -183,6 +186,7 @@ class Participant(Member[BucketEvaluator]):
             return True
         cause = checked.failure or checked.skipped_because
         self._warn("broken", "the %s pick for %r fails, so it is tuned again: %s", whose, self.call.op, cause)
+        self.scope.session.lone.refuse(entry)
         self._withdraw(entry)
         return False
 

@@ -23,8 +23,9 @@ class View(NamedTuple):
     """What one rank knows of a bucket."""
 
     entry: Entry | None
+    has_checked: bool  # that entry, in this block
     gave_up: bool
-    refused: set[tuple[str, str]]  # other ranks' picks that failed its check
+    refused: set[tuple[str, str]]  # picks from the file, or from other ranks, that failed its check
 
 
 class LonePicks:
@@ -35,7 +36,7 @@ class LonePicks:
         self._table, self._summary, self._notices = table, summary, notices
 
     def refuse(self, entry: Entry) -> None:
-        """This rank has tried to take `entry` over. Its own race may never check that pick again."""
+        """`entry` has failed on this rank. Its own race may never check that pick again."""
         self._refused.setdefault(lookup_key_of(entry), set()).add(_pick_of(entry))
 
     def unify(self, channel: Channel, everyones: Sequence[Lone]) -> None:
@@ -46,10 +47,7 @@ class LonePicks:
             return [one_pick([views[member][n] for member in ranks]) for n, (_, ranks) in enumerate(everyones)]
 
         own = {n: lookup_key for n, (lookup_key, ranks) in enumerate(everyones) if rank in ranks}
-        views = {
-            n: View(self._table.find(lookup_key), lookup_key in self.given_up, self._refused.get(lookup_key, set()))
-            for n, lookup_key in own.items()
-        }
+        views = {n: self._view(lookup_key) for n, lookup_key in own.items()}
         picks = channel.exchange("agreeing on what was tuned alone", views, decide)
         for n, lookup_key in own.items():
             if (pick := picks[n]) is not None:
@@ -57,6 +55,11 @@ class LonePicks:
                 self._summary.note(pick, tuned=False)
             else:
                 self._withdraw(lookup_key, views[n].entry)
+
+    def _view(self, lookup_key: LookupKey) -> View:
+        entry = self._table.find(lookup_key)
+        has_checked = entry is not None and self._summary.entries.get(entry.storage_key) == entry
+        return View(entry, has_checked, lookup_key in self.given_up, self._refused.get(lookup_key, set()))
 
     def _withdraw(self, lookup_key: LookupKey, entry: Entry | None) -> None:
         """From the file too, or the next start would serve it on the rank where it failed."""
@@ -77,6 +80,8 @@ def one_pick(views: Sequence[View]) -> Entry | None:
         return None
     votes = Counter(map(_pick_of, entries))
     refused = set().union(*(view.refused for view in views))
+    if any(view.entry is not None and view.has_checked and _pick_of(view.entry) in refused for view in views):
+        return None  # it passed on one rank and failed on another, so a check on one says nothing of the rest
     tunings = {entry.tuning_id: entry for entry in entries}.values()  # many ranks have the same one
     fit = [e for e in tunings if _pick_of(e) not in refused and all(_suits(e, other) for other in tunings)]
     if not fit:

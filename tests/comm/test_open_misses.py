@@ -8,7 +8,7 @@ from disttune import AutoTuner, DistributedTuningStrategy
 from disttune.cache import read_cache
 from disttune.comm.meetings import GATHER_S
 from disttune.session.settings import Settings
-from tests.comm.simulation import World
+from tests.comm.simulation import GRACE_S, World
 from tests.comm.test_waiting import attached
 from tests.ranks.scripted import ROWS, Op, failing_on, favouring
 
@@ -99,9 +99,22 @@ def test_a_pick_that_a_latecomer_refuses_is_served_by_none(flaw, tmp_path):
         return Op(favouring(1), hook=hook, listed=None if hook else [0, 1])  # its own race never checks tactic 3
 
     results = arrive([0, 0, 2], op_of, tmp_path / "cache.json")
-    served = -1 if flaw == "isn't listed" else 1
-    assert [(result.pick, result.served) for result in results] == [(3, served), (3, served), (1, served)]
-    assert [entry.tactic for entry in read_cache(tmp_path / "cache.json")] == [1] * (served == 1)
+    assert [(result.pick, result.served) for result in results] == [(3, -1), (3, -1), (1, -1)]  # nor the others' 1
+    assert not read_cache(tmp_path / "cache.json")
+
+
+@pytest.mark.parametrize(("broken_on", "served"), [({2}, -1), ({1, 2}, 1)])
+def test_a_loaded_pick_that_fails_on_a_rank_is_served_by_none(broken_on, served, tmp_path):
+    def program(node):
+        tuner, op = attached(node), Op(favouring(1), hook=failing_on(3) if node.rank in broken_on else None)
+        with tuner.scopes.open(PARALLEL, tmp_path / "cache.json"):
+            if node.rank > 0:
+                node.work(0.5 * node.rank)
+                op.pick(8, tuner=tuner)
+        return op.pick(8, tuner=tuner)
+
+    arrive([0], lambda node: Op(favouring(3)), tmp_path / "cache.json")
+    assert World(3).run(program) == [served] * 3
 
 
 def test_a_latecomer_that_cant_run_the_op_leaves_all_with_the_default():
@@ -112,12 +125,43 @@ def test_a_latecomer_that_cant_run_the_op_leaves_all_with_the_default():
     assert [(result.pick, result.served) for result in results] == [(1, -1), (-1, -1)]
 
 
-def test_a_latecomer_finishes_what_the_budget_of_the_first_rank_cut_short():
+@pytest.mark.parametrize("late_s", [0.2, 3])
+def test_a_latecomer_keeps_what_the_budget_has_cut_short_and_starts_no_other_bucket(late_s, tmp_path):
     def op_of(node):
-        return compiling(node, 0.3 * (node.rank == 0), favouring(15, 16))
+        return compiling(node, 0.2, {tactic: 20 - tactic for tactic in range(16)}, dynamic_tensor_specs=ROWS)
 
-    first, late = arrive([0, 3], op_of, settings=PARALLEL._replace(budget_s=1))
-    assert first.pick != 15 and (late.pick, late.served, first.served) == (15, 15, 15)
+    first, late = arrive([0, late_s], op_of, tmp_path / "cache.json", PARALLEL._replace(budget_s=1))
+    (entry,) = read_cache(tmp_path / "cache.json")
+    assert not entry.complete and (late.launched, late.samples) == ({entry.tactic}, 0)
+    assert late.pick == late.served == first.pick == first.served
+
+
+@pytest.mark.parametrize("inner_on", [{0}, {0, 1}])
+def test_an_outer_block_finishes_what_the_budget_of_an_inner_has_cut_short(inner_on):
+    def program(node):
+        tuner, op = attached(node), compiling(node, 0.2, favouring(15, 16))
+        with tuner.scopes.open(PARALLEL, None):
+            node.work(1.5 * node.rank)
+            if node.rank in inner_on:
+                with tuner.scopes.open(Settings(budget_s=0.5), None):
+                    assert op.pick(tuner=tuner) != 15
+            return op.pick(tuner=tuner)
+
+    assert World(2).run(program) == [15, 15]
+
+
+def test_with_a_grace_period_a_rank_that_was_late_once_is_waited_for_again():
+    def program(node):
+        tuner, ops = attached(node), [Op(favouring(1), f"op{n}") for n in range(2)]
+        node.comm.waits_at_misses = True
+        with tuner.scopes.open(PARALLEL, None):
+            for op, late_s in zip(ops, (2 * GRACE_S, GRACE_S / 2), strict=True):
+                node.work(late_s * node.rank)
+                op.pick(tuner=tuner)
+                node.comm.barrier()
+            return [op.entries(tuner)[0].evidence.ranks for op in ops]
+
+    assert World(2).run(program) == [[[0], [0, 1]]] * 2
 
 
 def test_an_inner_block_that_tunes_again_takes_nothing_from_the_outer():

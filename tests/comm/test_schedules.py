@@ -79,7 +79,11 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
         check_endings(schedule)
         check_picks(schedule)
         if path:
-            assert {entry.key.op for entry in read_cache(path)} >= {name for _, name in schedule.picks}, schedule
+            # Only a pick that passed on one rank and was refused by another leaves its group with no entry.
+            withdrawn = {name for (_, name), (tactic, _) in schedule.served.items() if tactic is None}
+            assert not withdrawn or "refuse" in schedule.used, schedule
+            saved = {entry.key.op for entry in read_cache(path)}
+            assert saved | withdrawn >= {name for _, name in schedule.picks}, schedule
             check_rerun(schedule, path)
         struck[schedule.struck] += 1
         used |= schedule.used

@@ -63,3 +63,11 @@ def test_a_stage_that_is_stopped_costs_one_wait():
             return [Op(favouring(2), f"op{n}").pick(tuner=tuner) for n in range(3)], round(node.world.now)
 
     assert World(2).run(program) == [None, ([2] * 3, 1)]
+
+
+def test_a_stage_passes_on_what_its_first_rank_came_too_late_to_race():
+    def body(node, stage):
+        node.work([0.5, 0, 0.5, 0.5][node.rank])
+        return own_favourite(node, stage)
+
+    assert run(4, 2, 2, body) == [(0, 0), (0, 3), (0, 0), (0, 0)]
