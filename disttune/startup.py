@@ -14,6 +14,7 @@ from disttune.imports import ImportWatch, on_destroying_groups
 JOB_VARIABLE = "DISTTUNE_JOB"
 GPU_VARIABLE = "DISTTUNE_GPU"  # tells the children of a rank with one GPU which it is
 KERNELS_VARIABLE = "DISTTUNE_KERNELS"
+MISS_LOG_VARIABLE = "DISTTUNE_MISS_LOG"
 
 
 class Job(NamedTuple):
@@ -35,6 +36,7 @@ class Job(NamedTuple):
     pp: int = 1
     timeout: float | None = None
     kernels: str | None = None
+    miss_log: str | None = None
 
 
 job: Job | None = None

@@ -30,6 +30,7 @@ class ScriptOptions:
 @dataclass(frozen=True)
 class RunOptions(ScriptOptions):
     strict: bool
+    miss_log: str | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class TuneOptions(ScriptOptions):
     backend: str | None
     isolate: float | None
     skip: list[str]
+    misses: list[str]
     retune: bool
     quiet: bool
     ranks: int
@@ -71,6 +73,7 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     add("--backend", choices=BACKENDS, help="how the ranks talk (default: as the launcher suggests)")
     add("--skip", metavar="OP", action="append", default=[], help="don't tune this op; may be repeated")
     add("--kernels", metavar="DIR", type=_folder, help="store the compiled Triton kernels that serving needs here")
+    add("--misses", metavar="FILE", type=_log, action="append", default=[], help="also tune this miss log's buckets")
     add("--retune", action="store_true", help="tune again what the cache has already")
     add("--quiet", action="store_true", help="show only warnings and errors")
     add("-n", dest="ranks", metavar="RANKS", type=count, default=1, help="start this many local ranks")
@@ -81,6 +84,7 @@ def parse_run_options(arguments: Sequence[str], prog: str) -> RunOptions:
     parser = _script_parser(prog, "Run a script with the picks of a cache file, and tune nothing.")
     parser.add_argument("--strict", action="store_true", help="fail on a call that the cache has no pick for")
     parser.add_argument("--kernels", metavar="DIR", type=_folder, help="load compiled kernels that tune stored here")
+    parser.add_argument("--miss-log", metavar="FILE", type=_log, help="append the misses here, for tune --misses")
     return _parse(parser, arguments, RunOptions)
 
 
@@ -120,6 +124,12 @@ def _folder(text: str) -> str:
     if not text or text.endswith(".py"):
         raise argparse.ArgumentTypeError(f"needs the path of a folder, not {text!r}")
     return os.path.abspath(os.path.expanduser(text))
+
+
+def _log(text: str) -> str:
+    if not text or text.endswith(".py"):
+        raise argparse.ArgumentTypeError(f"needs the path of a miss log, not {text!r}")
+    return text
 
 
 def _find_script(name: str) -> str:

@@ -29,8 +29,9 @@ class Variants:
 
     def __init__(self, call: Call, space: BucketSpace, bucket: Bucket) -> None:
         self.call, self._space = call, space
-        self.own = Variant(space.sizes, call.shapes)
-        self.is_own = space.profile(bucket).get_opt_shapes() == call.shapes
+        self.own = Variant(space.sizes, shapes_of(call.inputs))  # `call.shapes` may be those of a logged miss
+        shapes = space.profile(bucket).get_opt_shapes()
+        self.is_own = shapes == self.own.shapes
         least, odd = tuple(low for low, _ in space.extent(bucket)), space.odd_sizes(bucket)
         # A bucket that spans many sizes also holds some that are smaller than a tile.
         is_wide = any(2 * low < size for low, size in zip(least, bucket, strict=True))
@@ -40,8 +41,8 @@ class Variants:
             alone = (*bucket[:index], odd[index], *bucket[index + 1 :])
             by_sizes[alone] = Variant(alone)
         by_sizes.pop(bucket, None)
-        if bucket == space.current and not self.is_own:
-            by_sizes[space.sizes] = self.own
+        if bucket == space.current and shapes != call.shapes:
+            by_sizes[space.sizes] = Variant(space.sizes, call.shapes)
         self.named = {f"at size {'x'.join(map(str, sizes))}": variant for sizes, variant in by_sizes.items()}
         if any(ordinary_floats(keyed_arguments(call.config, call.inputs, call.kwargs))):
             self.named["with other float arguments"] = Variant(bucket, float_factor=_OTHER_FLOAT)

@@ -81,6 +81,13 @@ def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None
     return Plan(together.channel, unsettled, min(left_s for *_, left_s in together.notes)) if unsettled else None
 
 
+def notes_of_all(participant: Participant, doing: str, note: Any) -> list[Any]:
+    """For ranks that meet at every call. Empty if an implicit group doesn't come together."""
+    if not is_implicit(participant):
+        return list(participant.scope.session.rendezvous(participant.call.config).summon(doing, note).notes)
+    return list(met.notes) if isinstance(met := _invite(participant, doing, doing, note), Together) else []
+
+
 def _check_uniform(op: str, buckets: dict[int, Bucket]) -> None:
     if len(set(buckets.values())) > 1:
         listed = list_by_state({rank: f"bucket {bucket}" for rank, bucket in buckets.items()})

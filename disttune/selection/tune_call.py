@@ -31,9 +31,15 @@ from disttune.verify.scope import apart_from_caller
 def tune_call(call: Call, scope: Scope) -> bool:
     """Settle every bucket of `call`. Returns whether the same call can skip this from now on."""
     participant = participant_in(call, scope)
+    settle(participant, participant.space.buckets())
+    return not meets_at_every_call(participant)
+
+
+def settle(participant: Participant, buckets: Sequence[Bucket]) -> None:
+    call, scope = participant.call, participant.scope
 
     # 1. Check what was loaded. Each rank does that by itself, unless the op is collective.
-    picks = {bucket: participant.settled_pick(bucket) for bucket in participant.space.buckets()}
+    picks = {bucket: participant.settled_pick(bucket) for bucket in buckets}
     if not participant.lockstep and None in picks.values():
         with working(participant):
             for bucket in [bucket for bucket, pick in picks.items() if pick is None]:
@@ -52,7 +58,6 @@ def tune_call(call: Call, scope: Scope) -> bool:
             _tune(participant, go_on_alone(participant, left, str(error)))
         if participant.lockstep and any(_is_rival(call, participant.settled_pick(bucket)) for bucket in plan.buckets):
             scope.state.agreement.expect_picks([call.op], participant.group)
-    return not meets_at_every_call(participant)
 
 
 def _tune(participant: Participant, plan: Plan | OpenMiss) -> None:

@@ -40,6 +40,7 @@ class Lookup:
     refuses_pin: bool = False
     entry: Entry | None = None  # the measured one, even under a pin
     lookup_keys: tuple[LookupKey, ...] = ()  # where a miss looked
+    own_key: LookupKey | None = None  # under the op's own buckets, whatever `tuning_buckets` there are
     miss_count: MissCount | None = None
     space: BucketSpace | None = None  # not kept when the lookup is remembered: it refers to the config
     is_settled: bool = True  # it holds for all calls with its signature, as long as `generation` lasts
@@ -125,6 +126,7 @@ class Resolver:
         return list(dict.fromkeys([forced, (), *sorted(self._table.roundings.get(op, ()))]))
 
     def _choose(self, lookup: Lookup, views: list[_View], question: _Question) -> Lookup:
+        lookup.own_key = next(view.lookup_key for view in views if not view.rounding)
         # The nearest bucket, however it came to be tuned, so that new buckets hide no others.
         if found := [(view, view.entry) for view in views if view.entry and _serves(view, view.entry, question.forced)]:
             view, entry = min(found, key=lambda item: (_distance(item[0].space), -item[1].tuned_at_us))

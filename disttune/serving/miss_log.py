@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from disttune.serving.call import LookupKey
 from disttune.serving.lookup import Lookup
+from disttune.serving.miss_writer import MissWriter
 from disttune.serving.stats import MissCount
 
 MAX_COUNTS = 2048
@@ -11,18 +12,23 @@ MAX_COUNTS_OF_OP = 256  # so that one op with endless shapes can't crowd out the
 
 
 class MissLog:
-    def __init__(self, *, warns: bool) -> None:
+    def __init__(self, *, warns: bool, writer: MissWriter | None = None) -> None:
+        self.writer = writer
         self.warns = warns  # whether an op's first miss is also said at once
         self._counts: dict[str, dict[tuple[tuple[LookupKey, ...], str], MissCount]] = {}
         self._size = 0
         self.on_count: Callable[[MissCount], None] | None = None
 
     def count(self, op: str, lookup: Lookup) -> None:
-        if lookup.miss_count is None:  # a repeated call has the same lookup, and skips this
-            lookup.miss_count = self._count_for(op, lookup)
-        lookup.miss_count.count += 1
+        if (counted := lookup.miss_count) is not None:  # a repeated call has the same lookup
+            counted.count += 1
+        else:
+            counted = lookup.miss_count = self._count_for(op, lookup)
+            counted.count += 1
+            if self.writer is not None:
+                self.writer.note(counted, lookup)
         if self.on_count is not None:
-            self.on_count(lookup.miss_count)
+            self.on_count(counted)
 
     def counts(self) -> list[MissCount]:
         return [count for of_op in list(self._counts.values()) for count in list(of_op.values())]

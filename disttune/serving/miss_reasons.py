@@ -80,9 +80,14 @@ def _words(terms: _Terms) -> set[str]:
     return set(f"{terms.inputs} {terms.options}".split())
 
 
-def _differences(wanted: _Terms, tuned: _Terms) -> Iterator[str]:
+def differences(wanted: LookupKey, other: LookupKey, verb: str) -> list[str]:
+    """In all but the shapes. `verb` says what was done with `other`."""
+    return list(_differences(_Terms.of(wanted), _Terms.of(other), verb))
+
+
+def _differences(wanted: _Terms, tuned: _Terms, verb: str = "tuned for") -> Iterator[str]:
     def told(what: str, theirs: object, ours: object) -> str:
-        return f"{what}: tuned for {theirs or 'none'}, not {ours or 'none'}"
+        return f"{what}: {verb} {theirs or 'none'}, not {ours or 'none'}"
 
     if wanted.environment.device != tuned.environment.device:
         yield told("another device", tuned.environment.device, wanted.environment.device)

@@ -11,10 +11,12 @@ from disttune.serving.call import Call
 from disttune.serving.lookup import Lookup
 from disttune.serving.miss_log import MissLog
 from disttune.serving.miss_reasons import MissExplainer
+from disttune.serving.miss_writer import MissWriter
 from disttune.serving.stats import Statistics
 from disttune.serving.table import EntryTable
 from disttune.session.agreement import Agreement
 from disttune.session.deferred import DeferredRaces
+from disttune.session.missed import MissedBuckets
 from disttune.spec import TunableRunner, TuningConfig
 
 Progress = Callable[[str, int, int], None]  # the op, and how many of how many buckets are done
@@ -31,7 +33,8 @@ class TunerState:
         self.stats = Statistics()
         self.notices = Notices()
         self.agreement = Agreement(self.notices)
-        self.misses: MissLog | None = None  # kept only where a command will list them
+        self.misses: MissLog | None = None  # kept only where a command will list them, or a file gets them
+        self.missed: MissedBuckets | None = None  # under `tune --misses`
         self.progress: Progress = no_progress
         self.on_tuned: Callable[[], None] = lambda: None  # after a call's tuning
         self.isolate_s: float | None = None  # for ops whose config has no timeout_s
@@ -39,6 +42,12 @@ class TunerState:
         self.ops_in_progress: list[str] = []  # those being tuned, outermost first
         self.deferred = DeferredRaces()
         self.attach(Mapping(), Communicator())
+
+    def log_misses(self, path: str | None, *, warns: bool = True) -> MissLog:
+        """Count misses from now on, and append them to `path`, if there is one."""
+        self.misses = MissLog(warns=warns, writer=MissWriter(path, self.table, self.explainer) if path else None)
+        self.table.invalidate()  # a remembered miss has its count
+        return self.misses
 
     def run_deferred(self) -> bool:
         """For what needs all picks now. Not inside a trial, which is being timed. Returns whether any race ran."""

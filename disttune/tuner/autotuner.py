@@ -226,13 +226,16 @@ def _leave_job_in_child() -> None:
     AutoTuner._instance_lock = threading.Lock()
     if (tuner := AutoTuner._instance) is not None:
         tuner.scopes.entered.clear()
-        tuner.state.misses = None
+        writer = None if tuner.state.misses is None else tuner.state.misses.writer
+        tuner.state.misses = tuner.state.missed = None
         tuner.chooser.tuning_lock = threading.RLock()
         tuner.state.ops_in_progress = []
         tuner.state.deferred = DeferredRaces()
         tuner.state.attach(Mapping(), Communicator())
         if startup.job is not None:  # not yet, since most children never call an op
             tuner.scopes.opener = lambda: startup.enlist(tuner)
+        elif writer is not None:
+            tuner.state.log_misses(writer.path)
 
 
 os.register_at_fork(after_in_child=_leave_job_in_child)
@@ -249,4 +252,6 @@ def _tuner_from_environment() -> AutoTuner:
             logger.warning("%s is ignored: %s", CACHE_VARIABLE, error)
     if startup.job is not None:
         startup.enlist(tuner)
+    elif path := os.environ.get(startup.MISS_LOG_VARIABLE):
+        tuner.state.log_misses(path)
     return tuner

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from disttune.measure.check import ON_VARIANT
+from disttune.selection.missed_buckets import tune_with_misses
 from disttune.selection.tune_call import tune_call
 from disttune.serving.call import Call
 from disttune.serving.hit_cache import HitCache, find_hit, keep_hit
@@ -66,7 +67,8 @@ class Chooser:
         with self.turn(call) as has_turn:
             if not has_turn:
                 return False
-            is_settled = tune_call(call, scope)
+            missed = self.state.missed
+            is_settled = tune_call(call, scope) if missed is None else tune_with_misses(call, scope, missed)
             self.state.on_tuned()
             return is_settled
 
@@ -102,6 +104,7 @@ class Chooser:
         topic = "pin" if lookup.refuses_pin else "miss", op
         if state.notices.is_new(topic) and (log is None or log.warns):  # finding the reason takes a search
             further = "only counted, in AutoTuner.stats" if log is None else "listed at the end"
+            further = "logged" if log is not None and log.writer is not None else further
             message = f"%r uses its %s at %s (%s). Further misses are {further}"
             uses = "measured pick" if lookup.has_pick else "fallback"
             reason = state.explainer.explain(lookup.miss, lookup.lookup_keys)

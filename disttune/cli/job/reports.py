@@ -1,5 +1,6 @@
 """What workers tell the command. An engine may kill them at any time, so each fact is written when it happens."""
 
+import mmap
 import os
 import pickle
 import tempfile
@@ -26,6 +27,7 @@ class Report:
         self._file = tempfile.mkstemp(_SUFFIX, dir=folder)[0]
         self._lock = threading.Lock()
         self._size = 0
+        self._mapped: mmap.mmap  # the file, so that a repeated miss makes no system call
         self._told = RunSummary()
         self._misses: dict[int, tuple[Miss | None, int, int]] = {}  # by count: as told, its record, the calls before
 
@@ -49,7 +51,8 @@ class Report:
                 miss = miss_of(count, reasons)
                 record, before = self._append(miss), count.count - 1
                 self._misses[id(count)] = miss, record, before
-            os.pwrite(self._file, (count.count - before).to_bytes(8), record)
+                self._mapped = mmap.mmap(self._file, self._size)
+            self._mapped[record : record + 8] = (count.count - before).to_bytes(8)
 
     def _append(self, news: Any) -> int:
         data, start = pickle.dumps(news), self._size

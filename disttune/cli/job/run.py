@@ -7,6 +7,8 @@ import threading
 import time
 
 from disttune.cache import CacheError, read_stored
+from disttune.cache.miss_file import append_misses
+from disttune.cache.text import one_line
 from disttune.cli.job.lifecycle import (
     cause_of,
     covering,
@@ -26,6 +28,7 @@ from disttune.cli.options import RunOptions
 from disttune.cli.terminal import refuse, say
 from disttune.comm import Communicator, DistributedError
 from disttune.kernels import KernelFolder
+from disttune.startup import MISS_LOG_VARIABLE
 
 
 def run(options: RunOptions) -> int:
@@ -42,7 +45,7 @@ def run(options: RunOptions) -> int:
         from disttune.tuner import AutoTuner
 
         AutoTuner.get().clear_cache()  # what DISTTUNE_CACHE has loaded would hide this file's misses
-    with covering(options, comm, tunes=False, strict=options.strict) as worker:
+    with covering(options, comm, tunes=False, strict=options.strict, miss_log=_miss_log(options, comm)) as worker:
         try:
             _load(worker)
         except CacheError as error:  # on every rank
@@ -50,6 +53,19 @@ def run(options: RunOptions) -> int:
         except DistributedError as error:
             return refuse(str(error))
         return _serve(options, comm, worker)
+
+
+def _miss_log(options: RunOptions, comm: Communicator) -> str | None:
+    """It is made at once, so that a mistake shows before the first miss, and a run without any leaves an empty log."""
+    if not (path := options.miss_log or os.environ.get(MISS_LOG_VARIABLE)):
+        return None
+    path = os.path.abspath(os.path.expanduser(path))
+    try:
+        if comm.rank == 0:
+            append_misses(path, ())
+    except CacheError as error:
+        say(one_line(f"{error}. Serving goes on"))
+    return path
 
 
 def _load(worker: Worker) -> None:
@@ -96,6 +112,8 @@ def _list_misses(options: RunOptions, comm: Communicator, worker: Worker, *, has
     misses = list(read_misses(worker.job.folder))
     if worker.tuner is not None and worker.misses is not None:
         worker.tuner.state.misses = None
+        if worker.misses.writer is not None:  # a signal or an abort skips its exit hook
+            worker.misses.writer.flush()
         misses += misses_in(worker.misses, worker.tuner.state.explainer)
     account = account_of(misses, has_failed=has_failed)
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait for other ranks

@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 
 from disttune.cache import CacheError, check_writable, launch_notes, save_entries
+from disttune.cache.miss_file import LoggedMiss
 from disttune.cache.text import counted
 from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, open_now, refuse_together, remove_folder
+from disttune.cli.job.logged_misses import gather_outcomes, hand_over, list_outcomes, read_logs
 from disttune.cli.job.relay import WarningRelay
 from disttune.cli.job.reports import read_summaries
 from disttune.cli.job.script import await_workers, run_script
@@ -40,16 +42,19 @@ def tune(options: TuneOptions) -> int:
     if options.kernels and any(obstacles := comm.allgather(KernelFolder(options.kernels).obstacle(writes=True))):
         rank = next(rank for rank, obstacle in enumerate(obstacles) if obstacle)
         return refuse_together(comm, f"{obstacles[rank]}{f' (on rank {rank})' if rank else ''}")
+    if isinstance(misses := read_logs(options.misses, comm), str):
+        return refuse_together(comm, misses)
     _share_cores(comm)
     if not options.quiet:
         logger.setLevel(logging.INFO)
     # The groups are those of the command's ranks, if it has several.
     names = (*_FOR_WORKERS, "tp", "pp") if comm.world_size == 1 else _FOR_WORKERS
     with covering(options, comm, tunes=True, **{name: getattr(options, name) for name in names}) as worker:
-        return _tune(options, comm, worker)
+        hand_over(misses, worker.job.folder)
+        return _tune(options, comm, worker, misses)
 
 
-def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
+def _tune(options: TuneOptions, comm: Communicator, worker: Worker, misses: list[LoggedMiss]) -> int:
     shutdown = Shutdown(comm.mailbox, lambda: _finalize(worker, options.cache))
     signals = SignalWatch(shutdown.interrupt)
     signals.start()
@@ -76,6 +81,7 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
             summary, theirs = worker.scope.session.summary, read_summaries(worker.job.folder)
             processes = sum(bool(each.tuned) for each in (summary, *theirs))
             worker.close(theirs)
+            outcomes = gather_outcomes(worker.job.folder, comm) if misses else {}
             launch_notes.left_behind(Path(worker.job.cache).resolve())  # removes the empty ones of killed workers
         except BaseException as error:
             shutdown.fail(cause_of(error, comm, options.script))
@@ -85,6 +91,8 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker) -> int:
         return cause.status
     if comm.rank == 0:
         _conclude(summary, options, max(comm.world_size, processes))
+        if options.misses:
+            list_outcomes(misses, outcomes, worker.scope.state.table, options)
     return 0 if options.kernels is None else _finish_kernels(options.kernels, worker, comm)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from disttune import startup
 from disttune.cache import CacheError
+from disttune.cli.job.logged_misses import missed_buckets
 from disttune.cli.job.progress import ProgressBar
 from disttune.cli.job.relay import WarningRelay
 from disttune.cli.job.reports import Report
@@ -112,16 +113,15 @@ class Worker:
         self._alone.close()
 
     def _open(self, tuner: "AutoTuner") -> None:
-        from disttune.serving.miss_log import MissLog
-
         job, state, comm = self.job, tuner.state, self._comm
         is_first = comm is None or comm.rank == 0
         state.isolate_s = job.isolate
         if is_first and not job.quiet:
             state.progress = self.bar
+        state.misses, state.missed = None, missed_buckets(job.folder)
         if not job.tunes:
             # A server may never reach the list, so each op's first miss is also said at once.
-            state.misses = self.misses = MissLog(warns=is_first)
+            self.misses = state.log_misses(job.miss_log, warns=is_first)
         self.scope = scope = self._alone.enter_context(self._block(implicit=comm is None or comm.world_size == 1))
         if comm is not None:
             return
