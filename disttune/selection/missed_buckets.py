@@ -20,9 +20,13 @@ from disttune.serving.miss_reasons import differences
 from disttune.session.missed import FAILED, TUNED, UNLIKE, MissedBuckets, Outcome
 from disttune.session.scope import Scope
 from disttune.spec.signature import inputs_text
-from disttune.spec.space import Bucket, BucketSpace
+from disttune.spec.space import Bucket, BucketSpace, Shapes
 
-_Place = tuple[tuple[int, ...], Bucket]  # a way of rounding sizes, and a bucket under it
+
+class _Place(NamedTuple):
+    rounding: tuple[int, ...]
+    bucket: Bucket
+    key_shapes: Shapes  # only for an op that keeps its buckets to itself
 
 
 class _Wish(NamedTuple):
@@ -43,23 +47,24 @@ def tune_with_misses(call: Call, scope: Scope, missed: MissedBuckets) -> bool:
         for theirs in everyones:
             wishes |= {place: max(wish, wishes.get(place, wish)) for place, wish in theirs.items()}
     for place, wish in sorted(wishes.items(), key=lambda item: (-item[1].calls, item[0])):
-        participant = participant_in(_resized(call, wish.sizes), scope)
-        participant.rounding, participant.space = place[0], participant.call.space(place[0])
+        participant = participant_in(_resized(_in_bucket(call, place.key_shapes), wish.sizes), scope)
+        participant.rounding, participant.space = place.rounding, participant.call.space(place.rounding)
         with _yielding_to_commoner(participant, missed, wish.calls):
-            settle(participant, [place[1]])
-        missed.note({index: _outcome(participant, place[1], missed.misses[index]) for index in places.get(place, ())})
+            settle(participant, [place.bucket])
+        missed.note({i: _outcome(participant, place.bucket, missed.misses[i]) for i in places.get(place, ())})
     with _yielding_to_commoner(own, missed, 0):
         return tune_call(call, scope)
 
 
 def _wishes(own: Participant, missed: MissedBuckets) -> tuple[dict[_Place, _Wish], dict[_Place, list[int]]]:
     """The buckets to tune, and the misses in each."""
-    call, lookup_key = own.call, own.lookup_key(own.space.current)
+    lookup_key = own.lookup_key(own.space.current)
     wishes: dict[_Place, _Wish] = {}
     places: dict[_Place, list[int]] = {}
     unlike: dict[int, Outcome] = {}
-    for index, miss in missed.to_compare(call.op, lookup_key).items():
+    for index, miss in missed.to_compare(own.call.op, lookup_key).items():
         try:
+            call = _in_bucket(own.call, miss.key.shapes)
             sizes = _dynamic_sizes(call, miss)
             # The text leaves out dimensions of size 1, so it is taken at the miss's own.
             is_like = list(map(len, miss.key.shapes)) == list(map(len, lookup_key[0].shapes))
@@ -80,7 +85,8 @@ def _wishes(own: Participant, missed: MissedBuckets) -> tuple[dict[_Place, _Wish
         except Exception as error:  # the op's own functions needn't know every size
             unlike[index] = UNLIKE, f"the op has no bucket for this size: {describe_error(error)}"
             continue
-        known = wishes.get(place := (rounding, space.current), _Wish(0, sizes))
+        place = _Place(rounding, space.current, () if call is own.call else miss.key.shapes)
+        known = wishes.get(place, _Wish(0, sizes))
         wishes[place] = _Wish(known.calls + miss.calls, max(known.sizes, sizes))
         places.setdefault(place, []).append(index)
     missed.note(unlike)
@@ -99,6 +105,11 @@ def _dynamic_sizes(call: Call, miss: LoggedMiss) -> Bucket | None:
     except ValueError:  # it has too few dimensions
         return None
     return theirs.sizes if theirs.key_shapes(theirs.sizes) == space.key_shapes(theirs.sizes) else None
+
+
+def _in_bucket(call: Call, key_shapes: Shapes) -> Call:
+    inputs = call.traits.inputs_for(call.inputs, key_shapes)
+    return call if inputs is None else Call(call.op, call.runners, call.config, inputs, call.kwargs)
 
 
 def _resized(call: Call, sizes: Bucket) -> Call:

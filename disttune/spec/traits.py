@@ -82,6 +82,10 @@ class Traits:
         """The launch to time with the bucketed dimension cut to `size`. None trusts a lead for the whole bucket."""
         return None
 
+    def inputs_for(self, inputs: Sequence[Any], key_shapes: tuple[tuple[int, ...], ...]) -> list[Any] | None:
+        """For an op that keeps its buckets to itself: the same call in another of them, if `key_shapes` is one."""
+        return None
+
     # The ranks of a collective op can compare their calls while tuning, before anything is launched.
     def share_of(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """This rank's part of the call, as plain data."""

@@ -56,6 +56,10 @@ class AllReduceRunner(GroupRunner):
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         return reductions.reduced(tactic, inputs[0], self.group, self.backend, in_place=False)
 
+    def inputs_for(self, inputs: Sequence[Any], key_shapes: tuple[tuple[int, ...], ...]) -> list[Any] | None:
+        bucket = bucket_of(sum(map(sum, key_shapes)))
+        return [inputs[0][:1].expand(bucket)] if key_shapes == ((bucket,),) else None
+
     def share_of(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, bool]:
         return f"{kwargs['elements']} elements of {inputs[0].dtype}", kwargs["is_new"]
 
