@@ -51,10 +51,11 @@ class MissedBuckets:
 
     @contextlib.contextmanager
     def leaving_time_for(self, ahead: int, budget: Budget, summary: RunSummary) -> Iterator[Budget]:
-        """The part of a finite `budget` that is left once each of those has the time that a bucket has taken so far."""
+        """The part of a finite `budget` that is left once each of those has time for a bucket."""
         left_s = budget.left_s
         finished = sum(summary.entries[storage_key].complete for storage_key in summary.tuned)
-        each_s = min(self._spent_s / finished if finished else math.inf, (left_s + self._spent_s) / (ahead + 1))
+        # Twice the mean so far, as buckets differ, and a search overruns its limit a little.
+        each_s = min(2 * self._spent_s / finished if finished else math.inf, (left_s + self._spent_s) / (ahead + 1))
         try:
             yield Budget(max(left_s - ahead * each_s, 0.0), budget)
         finally:
