@@ -28,6 +28,7 @@ class Job(NamedTuple):
     strict: bool = False
     strategy: str | None = None
     budget: float | None = None
+    max_trials: int | None = None
     skip: Sequence[str] = ()
     retune: bool = False
     isolate: float | None = None

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from disttune.cache.tactics import is_encoded_tactic
+from disttune.cache.trials import unpack
 
 T = TypeVar("T")
 
@@ -117,6 +118,8 @@ class Evidence(_Timed):
     ranks = _Member(lambda value: [rank for rank in map(_count, _list(value)) if rank is not None])
     listed = _Member(_count)  # how many candidates there were
     tried = _Member(_count)
+    trials = _Member(unpack)  # of a guided search, or of one that the budget ended
+    max_trials = _Member(_count)  # if that ended the search
 
     verified = _Member(lambda value: value if type(value) is bool else None)
     unverified_because = _Member(_text)

@@ -37,6 +37,7 @@ class RunOptions(ScriptOptions):
 class TuneOptions(ScriptOptions):
     strategy: str
     budget: float | None
+    max_trials: int | None
     tp: int | None
     pp: int
     timeout: float
@@ -66,6 +67,7 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     count, seconds = number(int, 1), number(float, 1e-3)
     add("--strategy", type=str.lower, choices=strategies, default="parallel", help="default: %(default)s")
     add("--budget", metavar="SECONDS", type=number(float, 0), help="stop tuning after this long; a rerun goes on")
+    add("--max-trials", metavar="N", type=count, help="try at most this many candidates of each op")
     add("--tp", metavar="N", type=count, help="ranks in a tensor-parallel group (default: all of a stage)")
     add("--pp", metavar="N", type=count, default=1, help="pipeline stages (default: 1)")
     add("--timeout", metavar="SECONDS", type=seconds, default=DEFAULT_TIMEOUT_S, help="for a rank (default: 600)")

@@ -33,7 +33,7 @@ class History:
 
     launched: set[Candidate] = field(default_factory=set)
     written: set[tuple[str, int]] = field(default_factory=set)
-    listings: set[frozenset[Candidate]] = field(default_factory=set)
+    listings: set[str] = field(default_factory=set)  # their digests
     depends_on_shape: bool = False  # a first launch was slow again in a later bucket
 
 
@@ -63,17 +63,18 @@ class BucketEvaluator(Evaluator):
         self._guard = self._local.guard
         try:  # under the guard, as listing may write too
             listing = functools.partial(listed_candidates, call, Arguments(inputs, call.kwargs), profile)
-            self.tactics.update(listing())
+            self.listing = listing()
+            self.tactics.update(self.listing.tactics)
             self._guard.notice_writes(repeat=listing)
         except BaseException:
             self._local.close()
             raise
-        history.listings.add(frozenset(self.tactics))
+        history.listings.add(self.listing.digest)
         self._isolated = isolation and IsolatedBucketLauncher(self._local, spec, isolation)
         launcher = self._isolated or self._local
         super().__init__(launcher, repr(call.op), note)
         self._run_once = launcher.run_once
-        self._check = BucketCheck(spec, Variants(call, space, bucket), self._guard, launcher)
+        self._check = BucketCheck(spec, self.listing, Variants(call, space, bucket), self._guard, launcher)
         self._lockstep, self._history = lockstep, history
         # On CUDA the host's cost stays out of a sample, so a kernel that is loaded needs no untimed launch.
         is_plain = call.device.type == "cuda" and not (lockstep or isolation or config.use_cuda_graph)

@@ -4,13 +4,13 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 from disttune.measure.isolated_launcher import IsolatedBucketLauncher
 from disttune.measure.local_launcher import LaunchSpec, LocalLauncher
 from disttune.measure.reports import CheckResult
 from disttune.measure.variants import Variant, Variants
 from disttune.serving.call import Candidate
+from disttune.serving.listing import Listing
 from disttune.verify.election import Agreement, elect
 from disttune.verify.guard import Arguments, InputGuard
 from disttune.verify.state import CannotRestoreError
@@ -25,14 +25,19 @@ class BucketCheck:
     """`guard` is this process's, wherever `launcher` runs the candidates."""
 
     def __init__(
-        self, spec: LaunchSpec, variants: Variants, guard: InputGuard, launcher: LocalLauncher | IsolatedBucketLauncher
+        self,
+        spec: LaunchSpec,
+        listing: Listing,
+        variants: Variants,
+        guard: InputGuard,
+        launcher: LocalLauncher | IsolatedBucketLauncher,
     ) -> None:
-        self._spec, self._variants, self._guard = spec, variants, guard
+        self._spec, self._listing, self._variants, self._guard = spec, listing, variants, guard
         self._run_once, self._compare = launcher.run_once, launcher.compare
         self._family = spec.family_of
         self._has_fallback = not spec.traits.is_foreign
         self._elected: Candidate | None = None
-        self._lists: dict[str, dict[Candidate, Any] | None] = {}
+        self._lists: dict[str, Listing | None] = {}
 
     def variants_for(self, candidate: Candidate) -> list[str]:
         """Those for which it would be served."""
@@ -56,8 +61,9 @@ class BucketCheck:
             objections = (self._on_variant(candidate, reference, *variant) for variant in served)
             # In lockstep the other ranks go on, whatever this one has found.
             objection = next(filter(None, list(objections) if self._spec.lockstep else objections), None)
-        lists = [self._lists.get(name, {}) for name in self._variants.named]
-        has_one_list = all(listed is not None and listed.keys() == self._spec.tactics.keys() for listed in lists)
+        lists = [self._lists.get(name) for name in self._variants.named]
+        # Spaces with one digest may still differ in a few points.
+        has_one_list = all(other and other.digest == self._listing.digest and candidate in other for other in lists)
         return objection or checked._replace(has_one_list=has_one_list)
 
     def _on_bucket(self, candidate: Candidate, launched: Sequence[Candidate]) -> tuple[Candidate, CheckResult]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from disttune.serving.call import Call, Candidate
+from disttune.serving.listing import Listing
 from disttune.serving.relisting import listed_candidates
 from disttune.spec.inputs import build_inputs
 from disttune.spec.signature import extras_of, keyed_arguments, ordinary_floats
@@ -64,13 +65,13 @@ class Variants:
                 return given._replace(inputs=built_inputs(call, given.inputs, shapes))
         return None
 
-    def listed(self, variant: Variant, arguments: Arguments) -> dict[Candidate, Any] | None:
+    def listed(self, variant: Variant, arguments: Arguments) -> Listing | None:
         """None for a ready-made op, whose lists don't bind."""
         if self.call.traits.is_ready_made:
             return None
         with contextlib.suppress(Exception):
             return listed_candidates(self.call, arguments, self._space.profile(variant.sizes))
-        return {}
+        return Listing()
 
     def is_valid(self, candidate: Candidate, tactic: Any, arguments: Arguments) -> bool:
         runner = self.call.runners[self.call.names.index(candidate.runner)]

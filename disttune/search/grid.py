@@ -48,7 +48,7 @@ class ProductGrid:
         self.names = tuple(parameters)
         self.values: Sequence[Sequence[Any]] = tuple(parameters.values())
         self.positions = [{key_of(value): n for n, value in enumerate(values)} for values in self.values]
-        self._sizes, self._constraints = list(map(len, self.values)), constraints
+        self._sizes, self.constraints = list(map(len, self.values)), constraints
 
     def candidate(self, code: Code) -> dict[str, Any]:
         return {name: values[n] for name, values, n in zip(self.names, self.values, code, strict=True)}
@@ -60,12 +60,12 @@ class ProductGrid:
         return code if -1 not in code and self.is_valid(code) else None
 
     def is_valid(self, code: Code) -> bool:
-        return _all_hold(self._constraints, code)
+        return _all_hold(self.constraints, code)
 
     def first(self, effort: int) -> Code | None:
         """The first valid point, counting with the last parameter fastest, if `effort` steps reach it."""
-        due = [[c for c in self._constraints if max(c.reads) == axis] for axis in range(len(self._sizes))]
-        read = {axis for constraint in self._constraints for axis in constraint.reads}
+        due = [[c for c in self.constraints if max(c.reads) == axis] for axis in range(len(self._sizes))]
+        read = {axis for constraint in self.constraints for axis in constraint.reads}
         sizes = [size if axis in read else 1 for axis, size in enumerate(self._sizes)]
         code = [0]
         for _ in range(effort):
@@ -87,7 +87,7 @@ class ProductGrid:
         So ten constraints that each pass one combination in ten cost ten small draws, and not one of ten billion.
         """
         codes, is_all = np.zeros((1, len(self._sizes)), np.int32), True
-        unset, waiting = set(range(len(self._sizes))), list(self._constraints)
+        unset, waiting = set(range(len(self._sizes))), list(self.constraints)
         while waiting and len(codes):
             constraint = min(waiting, key=lambda c: math.prod(self._sizes[axis] for axis in unset & set(c.reads)))
             waiting.remove(constraint)

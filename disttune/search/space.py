@@ -4,6 +4,7 @@ import enum
 import functools
 import inspect
 import math
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import islice
 from typing import Any
@@ -17,6 +18,7 @@ Where = Callable[..., Any]
 
 MAX_VALUES = 100_000  # of one parameter
 _VALUES_SHOWN = 8
+_PROBES = 512
 
 
 class Space:
@@ -94,6 +96,25 @@ def listed(space: Space, limit: int) -> list[dict[str, Any]] | None:
         if is_all:
             return [grid.candidate(code) for code in sorted(found, key=lambda code: (code != grid.default, code))]
     return None
+
+
+def probe(space: Space) -> list[bool]:
+    """What each constraint says of some fixed combinations, so that an edit of it shows, unless it changes very few."""
+    grid, rng = space._grid, random.Random(0)  # `random()` is the same in every release of Python
+    return [
+        holds(tuple(int(rng.random() * len(grid.values[axis])) for axis in reads))
+        for reads, holds in grid.constraints
+        for _ in range(_PROBES)
+    ]
+
+
+def union(spaces: Sequence[Space]) -> Space:
+    """Of spaces that have the same parameters' names. Its default is the first one's."""
+    if len(spaces) == 1:
+        return spaces[0]
+    values = {name: [v for space in spaces for v in space._parameters[name]] for name in spaces[0]._parameters}
+    distinct = {name: list({key_of(value): value for value in own}.values()) for name, own in values.items()}
+    return Space(distinct, lambda **point: any(point in space for space in spaces), spaces[0].default)
 
 
 def _checked_values(name: Any, values: Any) -> tuple[Any, ...]:

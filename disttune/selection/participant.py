@@ -13,7 +13,7 @@ from disttune.measure.isolated_launcher import Isolation
 from disttune.measure.reports import BucketInfo, CheckResult, Failure, Outcome
 from disttune.selection.member import Member
 from disttune.selection.pin_check import PinCheck
-from disttune.serving.call import Call, Candidate, LookupKey, listing_digest
+from disttune.serving.call import Call, Candidate, LookupKey
 from disttune.serving.lookup import is_unchecked
 from disttune.serving.relisting import TacticTypeError
 from disttune.session.scope import Scope
@@ -152,7 +152,7 @@ class Participant(Member[BucketEvaluator]):
             raise
         except Exception as error:
             return Failure.of(self.rank, error)
-        listing = listing_digest(evaluator.tactics)
+        listing = evaluator.listing.digest
         previous, held = self._state.table.find(lookup_key), self._usable_entry(lookup_key)
         if previous is not None and not self._was_tuned_among(previous, listing):
             self._withdraw(previous)

@@ -42,7 +42,7 @@ class PinCheck:
             self._refuse(lookup_key, pin, str(error))
             return None
         self._tried[lookup_key] = pinned = Candidate.of(self._call.names[index], tactic)
-        if evaluator is not None and not pinned.is_fallback and pinned not in evaluator.tactics:
+        if evaluator is not None and not pinned.is_fallback and pinned not in evaluator.listing:
             # Serving can't tell, and would run it. So does tuning, or the two would differ.
             message = "%r is pinned to %s, which it doesn't list at %s. The pin is used unless its launch fails"
             shown = one_line(describe_tactic(pin.tactic))

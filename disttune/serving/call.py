@@ -1,16 +1,15 @@
 """One `choose_one` call, as the cache sees it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from disttune.cache import Entry, Environment, Key, describe_tactic, encode_tactic, tactic_text
-from disttune.cache.tactics import without_modules
 from disttune.comm.gpus import claim_gpu
 from disttune.serving.environment import device_of, environment_of
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
-from disttune.spec.identity import digest, identities_of, stable_text
+from disttune.spec.identity import identities_of, stable_text
 from disttune.spec.signature import extras_of, inputs_text, options_text
 from disttune.spec.space import Bucket, BucketSpace, shapes_of
 from disttune.spec.traits import traits_of
@@ -37,10 +36,6 @@ class Candidate:
 
     def __str__(self) -> str:
         return f"tactic {describe_tactic(self.tactic)} of {self.runner}"
-
-
-def listing_digest(candidates: Iterable[Candidate]) -> str:
-    return digest("\n".join(sorted({f"{c.runner} {without_modules(c.text)}" for c in candidates})))
 
 
 def check_arguments(op: Any, runners: Any, config: Any) -> None:

@@ -1,13 +1,15 @@
 """Asks runners for their tactics: while tuning, and while serving where a list may depend on the size."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 
 from disttune.cache import Entry
 from disttune.log import describe_error
-from disttune.serving.call import Call, Candidate
+from disttune.search import Space
+from disttune.serving.call import Call
+from disttune.serving.listing import Listing
 from disttune.serving.memo import remember
 from disttune.spec import OptimizationProfile
 from disttune.spec.inputs import hooked_inputs
@@ -43,10 +45,10 @@ def _refusal(call: Call, space: BucketSpace, entry: Entry) -> str:
     try:
         with apart_from_caller(call.device):
             arguments = Arguments(own_inputs(call), call.kwargs)
-            listed = listed_candidates(call, arguments, space.profile(space.sizes), pick.runner)
+            is_listed = pick in listed_candidates(call, arguments, space.profile(space.sizes), pick.runner)
     except Exception as error:
         return f"listing the tactics for this size raised {describe_error(error)}"
-    return "" if pick in listed else f"the runner doesn't list the bucket's pick, {pick}, for this call"
+    return "" if is_listed else f"the runner doesn't list the bucket's pick, {pick}, for this call"
 
 
 def own_inputs(call: Call) -> list[Any]:
@@ -59,19 +61,21 @@ def own_inputs(call: Call) -> list[Any]:
 
 def listed_candidates(
     call: Call, arguments: Arguments, profile: OptimizationProfile, only: str | None = None
-) -> dict[Candidate, Any]:
-    """With their tactics as they were listed. `only` names one runner."""
+) -> Listing:
+    """`only` names one runner."""
     return without_draws(call.device, lambda: _listed(call, arguments, profile, only))
 
 
-def _listed(call: Call, arguments: Arguments, profile: OptimizationProfile, only: str | None) -> dict[Candidate, Any]:
-    listed = {}
+def _listed(call: Call, arguments: Arguments, profile: OptimizationProfile, only: str | None) -> Listing:
+    listing = Listing()
     for name, runner in zip(call.names, call.runners, strict=True):
         if only in (None, name):
             kwargs = listing_kwargs(runner, arguments.kwargs)
-            for tactic in runner.get_valid_tactics(list(arguments.inputs), profile, **kwargs):
-                try:
-                    listed[Candidate.of(name, tactic)] = tactic
-                except TypeError as error:
-                    raise TacticTypeError(f"{name} listed a bad tactic for {call.op!r}: {error}") from None
-    return listed
+            tactics = runner.get_valid_tactics(list(arguments.inputs), profile, **kwargs)
+            if not isinstance(tactics, Space | Mapping):
+                tactics = list(tactics)  # a generator's own errors are failures to list
+            try:
+                listing.add(name, tactics, fallback_is_default=call.traits.names_its_default)
+            except TypeError as error:
+                raise TacticTypeError(f"{name} listed a bad tactic for {call.op!r}: {error}") from None
+    return listing

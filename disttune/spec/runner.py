@@ -35,10 +35,11 @@ class TunableRunner(ABC):
     """Change it to invalidate this runner's cache entries."""
 
     @abstractmethod
-    def get_valid_tactics(self, inputs: list[Any], profile: OptimizationProfile, **kwargs: Any) -> list[Any]:
+    def get_valid_tactics(self, inputs: list[Any], profile: OptimizationProfile, **kwargs: Any) -> Any:
         """Return the tactics that compete in one bucket. The fallback, -1, competes only if it is listed.
 
-        The list may depend on shapes and dtypes, but not on a tensor's values or address.
+        Return a list, a `Space`, or a list with spaces among its tactics, such as `[-1, space]`.
+        It may depend on shapes and dtypes, but not on a tensor's values or address.
 
         Args:
             inputs: The op's inputs, at the bucket's sizes or at another size for which a pick is being checked.

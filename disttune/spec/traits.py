@@ -22,6 +22,7 @@ class Traits:
 
     # A tunable function or a Triton kernel. A user's `get_valid_tactics` may be slow, and may touch the GPU.
     knows_its_list = False
+    names_its_default = False  # the fallback runs the first of its tactics, or its space's default
     returns_to_program = False  # its results go straight to code that was written for the default's
 
     def as_listed(self, tactic: Any, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -29,7 +30,7 @@ class Traits:
         return tactic
 
     def fixed_listing(self) -> str | None:
-        """The `listing_digest` of candidates that are the same for every call."""
+        """The `Listing.digest` of candidates that are the same for every call."""
         return None
 
     def named_default(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

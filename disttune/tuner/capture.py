@@ -4,12 +4,17 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from disttune.search import Space
+from disttune.search.space import listed
 from disttune.serving.call import Call
+from disttune.serving.listing import refuse_dict
 from disttune.serving.relisting import own_inputs
 from disttune.spec import FALLBACK, TunableRunner
 from disttune.spec.runner import listing_kwargs
 
 Choice = tuple[TunableRunner, Any]
+
+_MOST_POINTS = 10_000
 
 
 class Combination(tuple[Choice, ...]):
@@ -32,7 +37,9 @@ class Capture:
         choices = [
             (runner, tactic)
             for runner in call.runners
-            for tactic in runner.get_valid_tactics(list(inputs), profile, **listing_kwargs(runner, call.kwargs))
+            for tactic in _each(
+                call, runner.get_valid_tactics(list(inputs), profile, **listing_kwargs(runner, call.kwargs))
+            )
         ]
         self.ops.append(call.op)
         self._choices.append(choices or [(call.runners[0], FALLBACK)])
@@ -43,6 +50,17 @@ class Capture:
             combination = Combination(choices)
             combination.ops = ops
             yield combination
+
+
+def _each(call: Call, tactics: Any) -> Iterator[Any]:
+    refuse_dict(tactics, "get_valid_tactics must return")
+    for item in [tactics] if isinstance(tactics, Space) else tactics:
+        if not isinstance(item, Space):
+            yield item
+        elif (points := listed(item, _MOST_POINTS)) is None:
+            raise ValueError(f"{call.op!r} can't be captured: its space is too large to list ({_MOST_POINTS:,} points)")
+        else:
+            yield from points[call.traits.names_its_default :]
 
 
 class Replay:

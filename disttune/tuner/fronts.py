@@ -24,6 +24,7 @@ def autotune(
     *,
     strategy: DistributedTuningStrategy | str | None = None,
     budget_s: float | None = None,
+    max_trials: int | None = None,
     skip_ops: Iterable[str] = (),
     retune: bool = False,
     tuning_buckets: Iterable[int] | None = None,
@@ -39,7 +40,8 @@ def autotune(
         tune_mode: False only loads the file, and tunes nothing.
         cache_path: The cache file. It is loaded on entry, and saved during tuning and on exit.
         strategy: The `DistributedTuningStrategy`, or its name, for ops that set none.
-        budget_s: The tuning time for the whole block. The next run finishes the buckets that it cuts short.
+        budget_s: The tuning time for the whole block. The next run goes on where it stopped.
+        max_trials: The most distinct candidates that an op tries, over all its buckets and ranks.
         skip_ops: Names of ops that aren't tuned. They use the picks that exist, and their misses are silent.
         retune: Measure each bucket again, once, unless it is pinned.
         tuning_buckets: Sizes to tune in place of the ops' own buckets. A call's size rounds up to one of them.
@@ -64,7 +66,7 @@ def autotune(
     for name, given in (("cache_path", path), ("kernels", kernels)):
         if given is not None and not (isinstance(given, str | os.PathLike) and os.fspath(given)):
             raise TypeError(f"{name} must be a path, not {given!r}")
-    settings = checked_settings(tune_mode, strategy, budget_s, skip_ops, retune, tuning_buckets, strict)
+    settings = checked_settings(tune_mode, strategy, budget_s, skip_ops, retune, tuning_buckets, strict, max_trials)
     with shipping(kernels, path, tunes=settings.tune) as obstacle, AutoTuner.get().scopes.open(settings, path):
         if obstacle is not None:  # in here, so that the other ranks hear of it
             raise CacheError(obstacle)

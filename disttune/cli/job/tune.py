@@ -24,7 +24,7 @@ from disttune.log import logger
 from disttune.session.shipping import stored_picks
 from disttune.session.summary import RunSummary
 
-_FOR_WORKERS = ("strategy", "budget", "skip", "retune", "isolate", "quiet", "timeout")
+_FOR_WORKERS = ("strategy", "budget", "max_trials", "skip", "retune", "isolate", "quiet", "timeout")
 _SAVED = "the finished entries are saved in {}"
 
 

@@ -143,7 +143,9 @@ class Worker:
 
         assert self.tuner is not None
         job = self.job
-        settings = checked_settings(job.tunes, job.strategy, job.budget, job.skip, job.retune, None, job.strict)
+        settings = checked_settings(
+            job.tunes, job.strategy, job.budget, job.skip, job.retune, None, job.strict, job.max_trials
+        )
         return self.tuner.scopes.open(settings, job.cache, must_be_sound=not job.tunes, implicit=implicit)
 
     def _leave(self) -> None:

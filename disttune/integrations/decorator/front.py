@@ -15,6 +15,7 @@ from disttune.integrations.decorator.options import config_from
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.integrations.decorator.runner import Tactics
 from disttune.integrations.decorator.source import name_of, version_of
+from disttune.search import Space
 
 Result = TypeVar("Result", covariant=True)
 
@@ -33,7 +34,7 @@ class Tunable(Protocol[Result]):
 
 
 def tunable(
-    tactics: Iterable[Any] | Callable[..., Iterable[Any]],
+    tactics: Iterable[Any] | Space | Callable[..., Iterable[Any] | Space],
     *,
     dynamic: Mapping[str, int] | None = None,
     name: str | None = None,
@@ -42,8 +43,8 @@ def tunable(
     """Make a function with a `tactic` parameter run the fastest of `tactics`. It tunes inside `autotune()`.
 
     Args:
-        tactics: A list, or a function of the arguments that returns one. The first is the default: it runs on a miss,
-            and the others must return what it does.
+        tactics: A list, a `Space`, or a function of the arguments that returns either. The list's first, or the
+            space's `default`, is the default: it runs on a miss, and the others must return what it does.
         dynamic: Maps argument names to a dimension that they share, whose size varies. The size rounds up to a power
             of two, and every smaller power is tuned too.
         name: The op's name in the cache. By default it is made of the package, the file and the function.

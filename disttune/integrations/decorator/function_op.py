@@ -80,7 +80,7 @@ class FunctionOp(Op):
             raise ValueError(f"{self.name!r} has no tactic {tactic!r}: use one of {fixed}")
 
     def default_for(self, values: Sequence[Any]) -> Any:
-        return self._runner.listed_for(values)[0]
+        return self._runner.default_for(values)
 
     def run(self, values: Sequence[Any], tactic: Any) -> Any:
         return self._runner.launch(values, self._choose(values) if tactic is LOOK_UP else self._without_lookup(tactic))
@@ -106,7 +106,7 @@ class FunctionOp(Op):
         elif tactic is not LOOK_UP:
             self._without_lookup(tactic)
         else:
-            tactic = self._runner.remembered_for(spread(values)[0], values)[0]
+            tactic = self._runner.remembered_default(spread(values)[0], values)
             if AutoTuner.get().is_tuning_mode:  # a warm-up with gradients on still serves later calls without
                 with running_default(self.name):
                     self._choose(values)
@@ -158,7 +158,7 @@ class FunctionOp(Op):
             options["among_ranks"] = True
         _, pick = tuner.choose_one(self.name, (runner,), config, inputs, **options)
         listed = runner.fixed or runner.remembered_for(inputs, values)
-        return listed[runner.position_of(pick, listed)]
+        return runner.tactic_for(pick, listed)
 
     def _absent(self, index: int, dim: int, value: Any) -> tuple[int, ...]:
         """For a dynamic argument that isn't a tensor with that dimension: its index, if it holds no tensor."""

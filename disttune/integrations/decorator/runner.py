@@ -1,6 +1,7 @@
 """What the tuner sees of a tunable function."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from disttune.cache import encode_tactic, tactic_text
 from disttune.integrations.compiler.trees import tensors_of
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.integrations.decorator.variables import Variables, package_of
-from disttune.serving.call import Candidate, listing_digest
+from disttune.search import Space
+from disttune.serving.listing import Listing, refuse_dict
 from disttune.serving.memo import remember
 from disttune.spec import FALLBACK, TunableRunner
 from disttune.spec.signature import is_keyed
@@ -23,6 +25,8 @@ from disttune.spec.traits import Traits, UnusablePick
 Lists = tuple[tuple[int, int, bool | str], ...]
 Forms = dict[int, TreeSpec]  # of those other containers, by index
 
+Listed = list[Any] | Space
+
 _CONTAINERS = (list, tuple, dict)
 
 # The user's own -1, where that isn't the default.
@@ -32,26 +36,29 @@ _MINUS_ONE = {"tactic": FALLBACK}
 class Tactics(Traits, TunableRunner):
     """The first tactic is listed as the fallback, so it is the reference, and stays unless it is clearly beaten."""
 
-    knows_its_list = returns_to_program = True
+    knows_its_list = names_its_default = returns_to_program = True
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters, tactics: Any, version: str) -> None:
         self._function, self._parameters, self.version = function, parameters, version
         is_function = callable(tactics) and not isinstance(tactics, enum.EnumType)
         self._lister = parameters.caller_of(tactics, "tactics") if is_function else None
         self.fixed = None if is_function else _checked(tactics, "tactics must be")
-        # This also refuses what can't be stored.
-        name = type(self).__qualname__
-        self._digest = listing_digest(Candidate.of(name, t) for t in _for_tuner(self.fixed)) if self.fixed else None
-        self._listings: dict[Any, list[Any]] = {}
-        self._positions: dict[Any, tuple[int, object, object]] = {}
+        self._default = None if self.fixed is None else default_of(self.fixed)
+        if isinstance(self.fixed, list):
+            self.fixed_listing()  # refuses what can't be stored
+        self._listings: dict[Any, Listed] = {}
+        self._picked: dict[Any, tuple[Any, object, object]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_listings": {}, "_positions": {}}
+        return {**vars(self), "_listings": {}, "_picked": {}}
 
     def unique_id(self) -> Any:
-        return () if self.fixed is None else {"default": self.fixed[0]}
+        return () if self.fixed is None else {"default": self._default}
 
-    def listed_for(self, values: Sequence[Any]) -> list[Any]:
+    def default_for(self, values: Sequence[Any]) -> Any:
+        return default_of(self.listed_for(values)) if self.fixed is None else _copied(self._default)
+
+    def listed_for(self, values: Sequence[Any]) -> Listed:
         if self._lister is None:
             assert self.fixed is not None
             return self.fixed
@@ -66,6 +73,8 @@ class Tactics(Traits, TunableRunner):
         listed = self.remembered_for(inputs, _gathered(list(inputs), kwargs))
         if _own_tactic(tactic) not in listed:
             raise UnusablePick(f"the function doesn't list it{'' if self.fixed else ' for these arguments'}")
+        if isinstance(listed, Space):
+            return FALLBACK if _text(tactic) == _text(listed.default) else tactic
         position = listed.index(_own_tactic(tactic))
         return FALLBACK if position == 0 else _MINUS_ONE if _is_fallback(listed[position]) else listed[position]
 
@@ -75,29 +84,43 @@ class Tactics(Traits, TunableRunner):
     def fixed_listing(self) -> str | None:
         return self._digest
 
+    @functools.cached_property
+    def _digest(self) -> str | None:
+        if self.fixed is None:
+            return None
+        listing = Listing()
+        listing.add(type(self).__qualname__, _for_tuner(self.fixed), fallback_is_default=True)
+        return listing.digest
+
     def named_default(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return (self.remembered_for(inputs, _gathered(list(inputs), kwargs))[0],)
+        return (self.remembered_default(inputs, _gathered(list(inputs), kwargs)),)
 
     def forward(self, inputs: list[Any], *, tactic: Any = FALLBACK, **options: Any) -> Any:
         values = _gathered(inputs, options)
         return self.launch(
-            values, self.remembered_for(inputs, values)[0] if _is_fallback(tactic) else _own_tactic(tactic)
+            values, self.remembered_default(inputs, values) if _is_fallback(tactic) else _own_tactic(tactic)
         )
 
     def launch(self, values: Sequence[Any], tactic: Any) -> Any:
-        return self._parameters.apply(self._function, values, tactic=tactic)
+        return self._parameters.apply(self._function, values, tactic=_copied(tactic))
 
-    def position_of(self, pick: Any, listed: list[Any]) -> int:
-        """The default's for a miss, and for a pick that isn't listed for this size or has been taken off the list."""
-        known = self._positions.get((id(pick), id(listed)))
+    def tactic_for(self, pick: Any, listed: Listed) -> Any:
+        """The default for a miss, and for a pick that isn't listed for this size or has been taken off the list."""
+        known = self._picked.get((id(pick), id(listed)))
         if known is None:
             tactic = _own_tactic(pick)
-            position = 0 if _is_fallback(pick) or tactic not in listed else listed.index(tactic)
-            known = position, pick, listed  # which keeps their ids taken
-            remember(self._positions, (id(pick), id(listed)), known)
+            if _is_fallback(pick) or tactic not in listed:
+                tactic = default_of(listed)
+            elif isinstance(listed, list):
+                tactic = listed[listed.index(tactic)]
+            known = tactic, pick, listed  # which keeps their ids taken
+            remember(self._picked, (id(pick), id(listed)), known)
         return known[0]
 
-    def remembered_for(self, inputs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    def remembered_default(self, inputs: Sequence[Any], values: Sequence[Any]) -> Any:
+        return self.tactic_for(FALLBACK, self.remembered_for(inputs, values))
+
+    def remembered_for(self, inputs: Sequence[Any], values: Sequence[Any]) -> Listed:
         """`listed_for`, once for each kind of call, so that neither serving nor the default's samples pay for it."""
         if self.fixed is not None:
             return self.fixed
@@ -111,7 +134,18 @@ class Tactics(Traits, TunableRunner):
         return listed
 
 
-def _for_tuner(listed: list[Any]) -> list[Any]:
+def default_of(listed: Listed) -> Any:
+    return listed.default if isinstance(listed, Space) else listed[0]
+
+
+def _copied(tactic: Any) -> Any:
+    """A function may well pop `num_warps` from its tactic."""
+    return dict(tactic) if type(tactic) is dict else tactic
+
+
+def _for_tuner(listed: Listed) -> list[Any]:
+    if isinstance(listed, Space):
+        return [FALLBACK, listed]
     first = _text(listed[0])
     return [FALLBACK, *(_MINUS_ONE if _is_fallback(t) else t for t in listed[1:] if _text(t) != first)]
 
@@ -172,10 +206,15 @@ def _text(tactic: Any) -> str:
     return tactic_text(encode_tactic(tactic))
 
 
-def _checked(tactics: Any, rule: str) -> list[Any]:
+def _checked(tactics: Any, rule: str) -> Listed:
+    if isinstance(tactics, Space):
+        return tactics
+    refuse_dict(tactics, rule)
     # A set has no first item, and a string is one tactic that lacks its brackets.
     if isinstance(tactics, str | bytes | set | frozenset) or not hasattr(tactics, "__iter__"):
         raise TypeError(f"{rule} a list whose first item is the default, not {tactics!r}")
     if not (listed := list(tactics)):
         raise ValueError(f"{rule} a list with at least one tactic, the default")
+    if any(isinstance(tactic, Space) for tactic in listed):
+        raise TypeError(f"{rule} a list or a disttune.Space, not a list with a space in it")
     return listed
