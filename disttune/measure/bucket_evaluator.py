@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from disttune.cache import encode_tactic
+from disttune.cache import decode_tactic, encode_tactic
 from disttune.kernels import Launched
 from disttune.measure import crashes
 from disttune.measure.budget import Deadline
@@ -21,7 +21,7 @@ from disttune.serving.call import Call, Candidate
 from disttune.serving.relisting import listed_candidates
 from disttune.spec import TuningConfig
 from disttune.spec.space import Bucket, BucketSpace
-from disttune.timing.compiling import compiling_in_place, first_launches
+from disttune.timing.compiling import Launches, compiling_in_place, first_launches
 from disttune.verify.guard import Arguments
 
 _WORTH_SKIPPING = 8  # first launches; a wrong guess costs one compilation while the GPU is held
@@ -57,7 +57,7 @@ class BucketEvaluator(Evaluator):
         runners = dict(zip(call.names, call.runners, strict=True))
         config = _launch_config(call.config)
         spec = LaunchSpec(call.op, runners, self.tactics, inputs, call.kwargs, config, call.device, rank, lockstep)
-        self._call, self._inputs = call, inputs
+        self.bucket, self._call, self._inputs = bucket, call, inputs
         self._stateless = call.names if call.traits.is_foreign else ()
         self._local = LocalLauncher(spec)
         self._guard = self._local.guard
@@ -90,6 +90,12 @@ class BucketEvaluator(Evaluator):
         self._note(f"preparing the runners of {self._subject}")
         self._local.prepare(runners)
 
+    def admit(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those that it lists. Points of its spaces are among its `tactics` from now on."""
+        listed = [candidate for candidate in candidates if candidate in self.tactics or candidate in self.listing]
+        self.tactics.update((c, decode_tactic(c.tactic)) for c in listed if c not in self.tactics)
+        return listed
+
     def as_listed(self, tactic: Any) -> Any:
         """Raises UnusablePick where serving, too, would see that the runner doesn't list `tactic`."""
         return self._call.traits.as_listed(tactic, self._inputs, self._call.kwargs)
@@ -117,6 +123,21 @@ class BucketEvaluator(Evaluator):
                 self._unlaunched.update(known)
                 self._warmed.update(dict.fromkeys(known))
         return super().warm(candidates, limit_s)
+
+    def get_ready(self) -> None:
+        """Do now what would otherwise count towards some candidate's first launch."""
+        if not self._is_isolating():
+            self._local.guard_captured()
+
+    def try_first_launch(
+        self, candidate: Candidate, launches: Launches[Candidate], *, may_defer: bool = True
+    ) -> list[Failure | None]:
+        """Its result, or nothing if it has to wait for a compilation."""
+        if candidate not in self._warmed:
+            for failure in launches.attempt(candidate, self._make_ready, may_defer=may_defer):
+                self._warmed[candidate] = failure
+                self._history.launched.update([] if failure else [candidate])
+        return [self._warmed[candidate]] if candidate in self._warmed else []
 
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
         self.samples += len(batch)
@@ -162,6 +183,14 @@ class BucketEvaluator(Evaluator):
             has_one_list = checked.has_one_list and len(self._history.listings) == 1
             self._checks[candidate] = checked._replace(has_one_list=has_one_list)
         return self._checks[candidate]
+
+    def mismatch(self, candidate: Candidate) -> Failure | None:
+        """The first part of `verify`, on the bucket's own inputs, for a candidate that has been launched."""
+        self._note(f"verifying {candidate} for {self._subject}")
+        if self._is_isolating():
+            self._guard.notice_writes()  # the worker's
+        launched = [c for c, failure in self._warmed.items() if failure is None]
+        return self._check.result_for(candidate, launched, ()).failure
 
     def are_interchangeable(self, candidates: Sequence[Candidate]) -> bool:
         """Whether they write the same bits to the arguments, and reach no other memory. They have run here before."""

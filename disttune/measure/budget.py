@@ -6,6 +6,11 @@ import time
 from collections.abc import Iterator
 
 
+def now_s() -> float:
+    """The clock that budgets are kept by."""
+    return time.monotonic()
+
+
 class Deadline:
     def __init__(self, seconds: float) -> None:
         self._at = time.monotonic() + seconds

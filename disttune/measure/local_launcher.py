@@ -296,14 +296,15 @@ class LocalLauncher:
     def _failure(self, error: Exception) -> Failure:
         return Failure.of(self._spec.rank, error)
 
-    def _guard_captured(self) -> None:
+    def guard_captured(self) -> None:
+        """Done once, before the first launch at the latest."""
         is_first, self._has_started = not self._has_started, True
         if is_first and (variables := self._spec.traits.variables()) is not None:
             launch = functools.partial(self._first_launch, self._spec.fallback, self._untimed)
             guard_captured(self.guard, variables, launch, always=self._spec.lockstep)
 
     def _first_launch(self, candidate: Candidate, timer: Timer) -> Failure | None:
-        self._guard_captured()
+        self.guard_captured()
         if objection := crashes.objection_to(candidate):
             return self._failure(objection)
         with self._blaming([candidate]):

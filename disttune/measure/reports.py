@@ -7,6 +7,7 @@ from disttune.cache import Evidence
 from disttune.log import describe_error
 from disttune.search import Measurement
 from disttune.serving.call import Candidate
+from disttune.spec.space import Bucket
 
 
 class Failure(NamedTuple):
@@ -53,6 +54,14 @@ class FirstLaunches(NamedTuple):
 
     results: dict[Candidate, Failure | None]
     graph: bool
+
+
+class Look(NamedTuple):
+    """What a sample or two of a candidate have shown in one bucket."""
+
+    candidate: Candidate
+    bucket: Bucket
+    outcome: float | Failure  # in µs
 
 
 class CheckResult(NamedTuple):

@@ -63,7 +63,7 @@ class GuidedProposer(Proposer):
         super()._take(code)
 
     def _choose(self) -> Code | None:
-        if self._has_stalled():
+        if self.has_stalled():
             return None
         self._catch_up()
         if len(self._history.points) < _RANDOM_START and (codes := self._supply.random(1)):
@@ -98,7 +98,7 @@ class GuidedProposer(Proposer):
         weights = self._model.weights(with_new_bucket, buckets.get(bucket, len(buckets)))
         return [codes[n] for n in np.argsort(-self._model.mean_at(weights, codes), kind="stable")]
 
-    def _has_stalled(self) -> bool:
+    def has_stalled(self) -> bool:
         if self._patience is None or self.trials < self._patience:
             return False
         last = self._history.last_progress()

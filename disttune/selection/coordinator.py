@@ -1,6 +1,5 @@
 """The leader's steps in tuning a bucket, whatever the strategy."""
 
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,14 +7,15 @@ from typing import Any, NamedTuple
 from disttune.cache import Entry, Evidence, StorageKey, merge_into
 from disttune.comm import DistributedError
 from disttune.comm.errors import list_by_state
-from disttune.measure.budget import Deadline
+from disttune.measure.budget import Deadline, now_s
 from disttune.measure.reports import BucketInfo, Failure, Outcome
 from disttune.selection.acceptance import Acceptance, Terms, joint_check
 from disttune.selection.evidence import evidence_of
 from disttune.selection.group_race import GroupRace
+from disttune.selection.kernel_transfer import send_kernels
 from disttune.selection.participant import Participant
 from disttune.selection.rank_group import RankGroup
-from disttune.selection.scheduler import ParallelScheduler
+from disttune.selection.scheduler import FINALISTS, ParallelScheduler
 from disttune.serving.call import Candidate
 from disttune.spec import DistributedTuningStrategy
 from disttune.spec.space import Bucket
@@ -35,13 +35,14 @@ class Search(NamedTuple):
     acceptance: Acceptance  # of the race that decides
     failures: dict[Candidate, Failure]  # of candidates that never reached it
     tried: int
+    notes: Mapping[str, Any] = {}  # for the evidence
 
 
 class Coordinator:
     def __init__(
         self, rank_group: RankGroup, participant: Participant, deadline: Deadline, compiled_on: Mapping[Candidate, int]
     ) -> None:
-        self._rank_group, self.participant, self.deadline = rank_group, participant, deadline
+        self.rank_group, self.participant, self.deadline = rank_group, participant, deadline
         self._compiled_on = compiled_on
         self._deals = participant.strategy is DistributedTuningStrategy.PARALLEL and len(rank_group.ranks) > 1
 
@@ -52,20 +53,20 @@ class Coordinator:
             return
         lookup_keys = list(map(participant.lookup_key, buckets))
         if entries := participant.scope.session.stages.tuned_earlier(lookup_keys, f"tuning {op!r}"):
-            self._rank_group.ask_all(Participant.adopt, entries)
+            self.rank_group.ask_all(Participant.adopt, entries)
 
     def makes_way(self, buckets: Sequence[Bucket]) -> bool:
         """If more ranks have come for this miss, `buckets` are left to a new meeting, which has those ranks too."""
-        is_partial = len(self._rank_group.ranks) < len(self.participant.group) and self.participant.meeting is not None
-        if not is_partial or not any(self._rank_group.ask_all(Participant.is_awaited).values()):
+        is_partial = len(self.rank_group.ranks) < len(self.participant.group) and self.participant.meeting is not None
+        if not is_partial or not any(self.rank_group.ask_all(Participant.is_awaited).values()):
             return False
-        self._rank_group.ask_all(Participant.postpone, buckets)
+        self.rank_group.ask_all(Participant.postpone, buckets)
         return True
 
     def open(self, bucket: Bucket) -> OpenBucket | None:
         """None if the bucket is pinned, or has been given up."""
-        started = time.monotonic()
-        replies = self._rank_group.ask_all(Participant.open, bucket)
+        started = now_s()
+        replies = self.rank_group.ask_all(Participant.open, bucket)
         infos = {rank: reply for rank, reply in replies.items() if isinstance(reply, BucketInfo)}
         if failure := _first_failure(replies):
             is_barred = failure.kind == CannotRestoreError.__name__
@@ -101,7 +102,7 @@ class Coordinator:
         if self.deadline.passed() and (None in held or len(held) > 1):
             return OUT_OF_TIME
         runners = list(dict.fromkeys(candidate.runner for candidate in timed_by))
-        failure = _first_failure(self._rank_group.ask_all(Participant.prepare, runners))
+        failure = _first_failure(self.rank_group.ask_all(Participant.prepare, runners))
         return failure and f"preparing it failed: {failure}"
 
     def _agree_on_pin(self, bucket: Bucket, infos: dict[int, BucketInfo]) -> None:
@@ -111,21 +112,21 @@ class Coordinator:
                 f"the ranks of the collective op {self.participant.call.op!r} aren't pinned alike in bucket "
                 f"{bucket}, so they would run different tactics: pin the whole op, or unpin it. {list_by_state(uses)}"
             )
-        self._rank_group.ask_all(Participant.keep_pin)
+        self.rank_group.ask_all(Participant.keep_pin)
 
     def give_up(self, buckets: Sequence[Bucket], reason: str, failures: int = 0, *, keep: bool = True) -> None:
         # Ranks with different entries must not be left with them. Equal ones are better than the fallback.
         kept = self._with_one_pick(buckets) if keep else set()
-        self._rank_group.ask_all(Participant.give_up, buckets, reason, failures, [b for b in buckets if b not in kept])
+        self.rank_group.ask_all(Participant.give_up, buckets, reason, failures, [b for b in buckets if b not in kept])
 
     def _with_one_pick(self, buckets: Sequence[Bucket]) -> set[Bucket]:
-        views = zip(*self._rank_group.ask_all(Participant.served_picks, buckets).values(), strict=True)
+        views = zip(*self.rank_group.ask_all(Participant.served_picks, buckets).values(), strict=True)
         return {bucket for bucket, seen in zip(buckets, views, strict=True) if None not in seen and len(set(seen)) == 1}
 
     def _candidates(self, infos: dict[int, BucketInfo]) -> dict[Candidate, Sequence[int]]:
         listers: dict[Candidate, list[int]] = {}
         for rank, info in infos.items():
-            if self.participant.strategy is not DistributedTuningStrategy.BROADCAST or rank == self._rank_group.rank:
+            if self.participant.strategy is not DistributedTuningStrategy.BROADCAST or rank == self.rank_group.rank:
                 for candidate in info.listed:
                     listers.setdefault(candidate, []).append(rank)
         common = {candidate: ranks for candidate, ranks in listers.items() if len(ranks) == len(infos)}
@@ -145,14 +146,14 @@ class Coordinator:
         pick = infos[holders[0]].held
         assert pick is not None
         if len(holders) == len(infos):
-            checked = joint_check(self._rank_group, pick, lockstep=self.participant.lockstep)
-            if not all(self._rank_group.ask_all(Participant.uphold, checked).values()):
+            checked = joint_check(self.rank_group, pick, lockstep=self.participant.lockstep)
+            if not all(self.rank_group.ask_all(Participant.uphold, checked).values()):
                 return False
-            self._rank_group.ask_all(Participant.keep)
+            self.rank_group.ask_all(Participant.keep)
             return True
         if pick not in timed_by:
             return False
-        race = GroupRace(self._rank_group, self.deadline, lockstep=self.participant.lockstep)
+        race = GroupRace(self.rank_group, self.deadline, lockstep=self.participant.lockstep)
         race.enter({pick: timed_by[pick]})
         if (acceptance := Acceptance(race)).decide() != pick:
             return False
@@ -160,20 +161,42 @@ class Coordinator:
         return True
 
     def search(self, opened: OpenBucket) -> Search:
-        bucket, _, timed_by, _ = opened
-        default = next((candidate for candidate in timed_by if candidate.is_fallback), None)
-        race = GroupRace(self._rank_group, self.deadline, default, lockstep=self.participant.lockstep)
-        acceptance = Acceptance(race, self._terms(bucket))
+        return self._search(self._acceptance(opened, self.deadline), opened.timed_by, self._compiled_on)
+
+    def search_among(self, opened: OpenBucket, deadline: Deadline, compiled_on: Mapping[Candidate, int]) -> Search:
+        """For an exploration's finalists, best first. However late it is, the best one meets the default."""
+        acceptance, timed_by = self._acceptance(opened, deadline), opened.timed_by
+        rivals = [candidate for candidate in timed_by if candidate != acceptance.race.default]
+        if self._deals and len(rivals) > FINALISTS:
+            return self._search(acceptance, timed_by, compiled_on)
+        if self._deals:
+            send_kernels(self.rank_group, {c: compiled_on[c] for c in rivals if c in compiled_on}, timed_by)
+        acceptance.race.enter(
+            {c: ranks for c, ranks in timed_by.items() if c not in rivals[1:]}, whatever_it_takes=True
+        )
+        if deadline.passed() and rivals[1:]:
+            acceptance.race.complete, timed_by = False, {}
+        return self._search(acceptance, timed_by, compiled_on)
+
+    def _acceptance(self, opened: OpenBucket, deadline: Deadline) -> Acceptance:
+        default = next((candidate for candidate in opened.timed_by if candidate.is_fallback), None)
+        race = GroupRace(self.rank_group, deadline, default, lockstep=self.participant.lockstep)
+        return Acceptance(race, self.terms(opened.bucket))
+
+    def _search(
+        self, acceptance: Acceptance, timed_by: Mapping[Candidate, Sequence[int]], compiled_on: Mapping[Candidate, int]
+    ) -> Search:
+        race = acceptance.race
         if not self._deals:
             race.enter(timed_by)
             return Search(acceptance, {}, len(race.tried))
         owners = self.participant.scope.session.owners.setdefault((self.participant.call.op, race.rank_group.ranks), {})
-        owners.update(self._compiled_on)
+        owners.update(compiled_on)
         scheduler = ParallelScheduler(acceptance, timed_by, owners)
         scheduler.run()
         return Search(acceptance, scheduler.failures, len(scheduler.tried | race.tried))
 
-    def _terms(self, bucket: Bucket) -> Terms:
+    def terms(self, bucket: Bucket) -> Terms:
         call = self.participant.call
         if not call.traits.is_ready_made:
             return Terms()
@@ -187,16 +210,17 @@ class Coordinator:
         return terms._replace(small_size=below + 1) if below + 1 < bucket[0] else terms
 
     def _record(self, opened: OpenBucket, search: Search, winner: Candidate, holders: Sequence[int] = ()) -> None:
-        (bucket, infos, _, started), (acceptance, failures, tried) = opened, search
+        (bucket, infos, _, started), (acceptance, failures, tried, notes) = opened, search
         # Ranks with the same key and device make the same entry, and the first of them journals it.
         writers = {info.storage_key: rank for rank, info in reversed(infos.items()) if rank not in holders}
         listed = dict.fromkeys(candidate for info in infos.values() for candidate in info.listed)
         evidence = evidence_of(acceptance, winner, failures, listed, all_are_finalists=self._deals) | {
-            "ranks": list(self._rank_group.ranks),
+            "ranks": list(self.rank_group.ranks),
             "timer": self.participant.evaluator.describe_timer(),
             "tried": tried,
-            "tuning_s": round(time.monotonic() - started, 4),
+            "tuning_s": round(now_s() - started, 4),
         }
+        evidence |= notes
         if bucket:
             evidence["sizes"] = list(map(list, self.participant.space.extent(bucket)))
         if named := self.participant.evaluator.named_default():
@@ -213,10 +237,10 @@ class Coordinator:
         )
         orders = {rank: (outcome, rank in writers.values(), rank in holders) for rank in infos}
         inner: dict[StorageKey, Entry] = {}
-        for entries in self._rank_group.ask(Participant.record, orders).values():
+        for entries in self.rank_group.ask(Participant.record, orders).values():
             merge_into(inner, entries)
         if inner and len(infos) > 1:
-            self._rank_group.ask_all(Participant.adopt, list(inner.values()))
+            self.rank_group.ask_all(Participant.adopt, list(inner.values()))
 
 
 def _first_failure(replies: dict[int, Any]) -> Failure | None:

@@ -12,6 +12,7 @@ from typing import Any
 from disttune.measure.reports import Failure
 from disttune.selection.joining import meets_at_every_call
 from disttune.selection.scheduler import deal
+from disttune.selection.sources import is_list_guided
 from disttune.selection.tune_call import participant_in, working
 from disttune.serving.call import Call
 from disttune.session.scope import Scope
@@ -34,7 +35,10 @@ class Deferral:
         is_isolated = scope.state.isolate_s is not None or bool(scope.session.crashes.notes_on(participant.call))
         # Ranks that meet at every call would wait for one that has deferred, and they may not all choose to.
         must_be_now = scope.may_never_end or bool(scope.state.ops_in_progress) or meets_at_every_call(participant)
-        return is_miss and scope.budget.left_s > 0 and not (is_isolated or must_be_now)
+        # A guided search compiles only some of the list, and the background would compile it all.
+        count = len(participant.call.runners[0].get_valid_tactics([], participant.space.profile(self._bucket)))
+        is_guided = is_list_guided(participant.call, count, scope.settings.max_trials, scope.budget.left_s)
+        return is_miss and scope.budget.left_s > 0 and not (is_isolated or must_be_now or is_guided)
 
     def share_of_host(self, count: int) -> list[int]:
         """The tactics that the race will deal to the ranks of this host."""

@@ -74,6 +74,12 @@ class GroupRace:
                 break
         return True
 
+    def look_at(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        """One sample of each that hasn't failed, which doesn't count in the race."""
+        live = [candidate for candidate in candidates if candidate not in self.failures]
+        outcomes = self._sample([self._indexes[candidate] for candidate in live]) if live else []
+        return {c: outcome for c, outcome in zip(live, outcomes, strict=True) if isinstance(outcome, float)}
+
     def disqualify(self, candidate: Candidate, failure: Failure) -> None:
         self.failures.setdefault(candidate, failure)
         if candidate in self._indexes:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+from disttune.comm.service import Service
 from disttune.comm.work_queue import WorkQueue
 from disttune.measure.evaluator import Evaluator
 from disttune.measure.reports import CheckResult, Failure, FirstLaunches
@@ -17,6 +18,7 @@ class Member(Generic[SomeEvaluator]):
     def __init__(self, rank: int, evaluator: SomeEvaluator | None = None) -> None:
         self.rank, self._evaluator = rank, evaluator
         self.queue: WorkQueue | None = None  # its group's
+        self.service: Service  # its group's
         self.local_race: Any = None  # over this rank's share, once the candidates have been dealt
 
     @property

@@ -136,9 +136,9 @@ class OpenMiss:
             logger.debug("rank %d tunes %r before any other rank has come", participant.rank, op)
 
     def _first_launches(self, buckets: list[Bucket]) -> list[Candidate]:
-        """Under a budget there are none to share, as launches and samples must take turns."""
+        """Under a budget or a limit there are none to share, as launches and samples must take turns."""
         participant, scope = self._participant, self._participant.scope
-        if participant.strategy is not Strategy.PARALLEL or scope.budget.left_s < math.inf:
+        if participant.strategy is not Strategy.PARALLEL or scope.budget.left_s < math.inf or scope.settings.max_trials:
             return []
         if scope.session.stages.tuned_earlier([participant.lookup_key(buckets[0])], f"tuning {participant.call.op!r}"):
             return []

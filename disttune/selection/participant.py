@@ -1,6 +1,7 @@
 """One rank's side of tuning a call: the orders that open, settle and record its buckets."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 
 from disttune import kernels
@@ -10,7 +11,7 @@ from disttune.isolation import stop_idle_worker
 from disttune.measure import crashes
 from disttune.measure.bucket_evaluator import BucketEvaluator, History
 from disttune.measure.isolated_launcher import Isolation
-from disttune.measure.reports import BucketInfo, CheckResult, Failure, Outcome
+from disttune.measure.reports import BucketInfo, CheckResult, Failure, Look, Outcome
 from disttune.selection.member import Member
 from disttune.selection.pin_check import PinCheck
 from disttune.serving.call import Call, Candidate, LookupKey
@@ -42,6 +43,7 @@ class Participant(Member[BucketEvaluator]):
         self._lookup_key: LookupKey
         self._opened_early: BucketInfo | Failure | None = None
         self.meeting: Meeting | None = None  # the one that it is in, if ranks may have come too late for it
+        self.looks: list[Look] = []  # its part of an exploration, which a later meeting goes on from
         self.postponed: Sequence[Bucket] = ()  # what that meeting has left for the next
 
     def lookup_key(self, bucket: Bucket) -> LookupKey:
@@ -164,6 +166,9 @@ class Participant(Member[BucketEvaluator]):
         return BucketInfo(
             list(evaluator.tactics), listing, digest(repr(lookup_key)), next(picks), next(picks), tuned_at_us, pinned
         )
+
+    def is_open(self, bucket: Bucket) -> bool:
+        return self._evaluator is not None and self._evaluator.bucket == bucket
 
     def prepare(self, runners: Iterable[str]) -> Failure | None:
         try:
@@ -292,7 +297,9 @@ class Participant(Member[BucketEvaluator]):
         entry = self.entry_at(lookup_key)
         if entry is None or entry.runner_versions != self.call.runner_versions or is_unchecked(entry, self.call.config):
             return None
-        if entry.tuning_id not in self.scope.fresh and (self.scope.settings.retune or not entry.complete):
+        settings = self.scope.settings
+        may_try_more = (settings.max_trials or 0) > (entry.evidence.max_trials or math.inf)
+        if entry.tuning_id not in self.scope.fresh and (settings.retune or may_try_more or not entry.complete):
             return None
         return entry
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from disttune.comm import Channel
+from disttune.comm.service import Service
 from disttune.comm.traffic import Barred
 from disttune.comm.work_queue import WorkQueue
 
@@ -25,6 +26,7 @@ class RankGroup:
         self.leads = rank == self.ranks[0]
         self._member = member
         self.queue = member.queue = None if channel is None else WorkQueue(channel, doing)
+        member.service = Service(rank, channel, doing)
         self._channel = channel
         self._doing = doing
         self._barred = barred or Barred()

@@ -11,6 +11,8 @@ from disttune.comm.traffic import Barred, communication_barred, refuse_if_barred
 from disttune.measure import crashes
 from disttune.measure.budget import Deadline
 from disttune.selection.coordinator import OUT_OF_TIME, Coordinator
+from disttune.selection.exploration import Exploration, is_worth_exploring
+from disttune.selection.finals import decide_each
 from disttune.selection.joining import go_on_alone, is_implicit, join, meets_at_every_call
 from disttune.selection.open_miss import OpenMiss
 from disttune.selection.participant import Participant
@@ -78,22 +80,43 @@ def _tune(participant: Participant, plan: Plan | OpenMiss) -> None:
             carry_out(plan)
 
 
-def _tune_bucket(coordinator: Coordinator, bucket: Bucket) -> None:
-    """A step that finds nothing left to do for the bucket has told the ranks so."""
-    # 3. Open the bucket: every rank builds its inputs, protects them, and lists its candidates.
-    if (opened := coordinator.open(bucket)) is None:
-        return
+def _tune_buckets(coordinator: Coordinator, buckets: Sequence[Bucket]) -> Iterator[Bucket]:
+    """Yields each bucket before its race. A step that finds nothing left to do for a bucket has told the ranks so."""
+    left, may_explore = list(buckets), True
+    while left:
+        # A collective op's loaded entries can only be confirmed together, and that costs no timing.
+        if coordinator.deadline.passed() and not coordinator.participant.lockstep:
+            coordinator.give_up(left, OUT_OF_TIME)
+            return
+        if len(left) < len(buckets) and coordinator.makes_way(left):
+            return
+        yield left[0]
 
-    # 4. Reuse a pick that some of the ranks have already, or that an earlier pipeline stage has just made.
-    if coordinator.reuse(opened):
-        return
+        # 3. Open the bucket: every rank builds its inputs, protects them, and lists its candidates.
+        if (opened := coordinator.open(left.pop(0))) is None:
+            continue
 
-    # 5. Race the candidates, and check the leader. One that fails gives way to the next.
-    search = coordinator.search(opened)
-    winner = search.acceptance.decide()
+        # 4. Reuse a pick that some of the ranks have already, or that an earlier pipeline stage has just made.
+        if coordinator.reuse(opened):
+            continue
 
-    # 6. Record the winner on every rank, and in the journal.
-    coordinator.conclude(opened, search, winner)
+        # With a large space, a limit or a budget, candidates are tried in all buckets first. The best go on to 5 and 6.
+        if may_explore and is_worth_exploring(coordinator, opened):
+            exploration = Exploration(coordinator, opened, left)
+            if exploration.is_needed and not exploration.run():
+                return
+            exploration.count_trials()
+            if may_explore := exploration.is_needed:
+                yield from decide_each(exploration)
+            left = exploration.later if exploration.is_needed else list(exploration.opened)
+            continue
+
+        # 5. Race the candidates, and check the leader. One that fails gives way to the next.
+        search = coordinator.search(opened)
+        winner = search.acceptance.decide()
+
+        # 6. Record the winner on every rank, and in the journal.
+        coordinator.conclude(opened, search, winner)
 
 
 def participant_in(call: Call, scope: Scope) -> Participant:
@@ -114,15 +137,8 @@ def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
     coordinator.adopt_from_earlier_stages(buckets)
     earlier = {bucket: participant.entry_at(participant.lookup_key(bucket)) for bucket in buckets}
     try:
-        for position, bucket in enumerate(buckets):
-            # A collective op's loaded entries can only be confirmed together, and that costs no timing.
-            if coordinator.deadline.passed() and not participant.lockstep:
-                coordinator.give_up(buckets[position:], OUT_OF_TIME)
-                break
-            if position and coordinator.makes_way(buckets[position:]):
-                break
-            progress(call.op, position, len(buckets))
-            _tune_bucket(coordinator, bucket)
+        for bucket in _tune_buckets(coordinator, buckets):
+            progress(call.op, buckets.index(bucket), len(buckets))
         progress(call.op, len(buckets), len(buckets))
     except UndeclaredCommunication as attempt:
         # Not only that candidate goes: if it is the default, the others have nothing to be checked against.

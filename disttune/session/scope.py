@@ -22,6 +22,7 @@ class Scope:
         inherited = None if outer is None or settings.retune else outer
         self._settled: dict[LookupKey, str] = inherited._settled if inherited else {}
         self.fresh: set[str] = inherited.fresh if inherited else set()  # the tunings made in this block
+        self.tried: dict[str, dict[Candidate, None]] = inherited.tried if inherited else {}  # by op, under a limit
         self.pinned: dict[Hashable, Candidate | None] = outer.pinned if outer else {}  # as checked; None if unusable
         self.notices: Notices = outer.notices if outer else Notices()
         self.given_up: set[LookupKey] = set()

@@ -3,6 +3,8 @@
 import hashlib
 import importlib
 import inspect
+import io
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -28,7 +30,8 @@ class Compilation:
 
     def __init__(self, key: str, run: Callable[[], Any]) -> None:
         self._key, self.run = key, run
-        self._source: Any = inspect.getclosurevars(run).nonlocals.get("src")
+        self._variables = inspect.getclosurevars(run).nonlocals
+        self._source: Any = self._variables.get("src")
         folder = _triton().knobs.cache.dir
         # These are equal for two compilations that would put the same kernel, or the same launcher, in one cache.
         self.name = f"{folder} {key}"
@@ -42,6 +45,42 @@ class Compilation:
         """Triton 3.6 runs a C compiler for each signature. It gets that far without the kernel, and then raises."""
         source, metadata = (self._source, None) if kernel is None else (kernel.src, kernel.metadata)
         _triton().runtime.driver.active.launcher_cls(source, metadata)
+
+
+class Recipes:
+    """Compilations of one function as bytes, for a process that is forked after this has been made."""
+
+    def __init__(self, first: Compilation) -> None:
+        self._function = first._variables["self"]
+        self._known = {id(value): value for value in (self._function, *first._source.constants.values())}
+
+    def write(self, compilation: Compilation) -> bytes | None:
+        """None for another function, or for a constant that can't be sent."""
+        known, variables, stream = self._known, compilation._variables, io.BytesIO()
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                return id(value) if id(value) in known else None
+
+        if variables["self"] is not self._function:
+            return None
+        try:
+            Pickler(stream).dump(
+                (variables["src"], variables["target"], vars(variables["options"]), variables["env_vars"])
+            )
+        except Exception:
+            return None
+        return stream.getvalue()
+
+    def run(self, recipe: bytes) -> None:
+        known = self._known
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, address: int) -> Any:
+                return known[address]
+
+        source, target, options, variables = Unpickler(io.BytesIO(recipe)).load()
+        self._function.compile(source, target=target, options=options, _env_vars=variables)
 
 
 def ignores_cache() -> bool:

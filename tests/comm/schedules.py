@@ -48,6 +48,7 @@ class Schedule:
     waits_at_misses: bool
     apart_s: float  # the most that a rank spends in its own code before a call
     compiles: bool
+    limits: dict[str, float] = field(default_factory=dict)  # with any, the candidates are explored first
     struck: str | None = None  # the phase that the victim was in
     picks: dict[tuple[int, str], Pick] = field(default_factory=dict, repr=False)  # by rank and op
     served: dict[tuple[int, str], tuple[int, bool]] = field(default_factory=dict, repr=False)  # and if it is broken
@@ -126,7 +127,7 @@ class _Rank:
         )
         tuner.setup_distributed_state(comm.mapping, comm)
         self._phase = "entering"
-        with tuner.scopes.open(Settings(), path):
+        with tuner.scopes.open(Settings(**schedule.limits), path):
             self._phase = "tuning"
             for number, strategy in enumerate(schedule.strategies):
                 node.on_step()

@@ -125,14 +125,15 @@ def test_a_latecomer_that_cant_run_the_op_leaves_all_with_the_default():
     assert [(result.pick, result.served) for result in results] == [(1, -1), (-1, -1)]
 
 
-@pytest.mark.parametrize("late_s", [0.2, 3])
-def test_a_latecomer_keeps_what_the_budget_has_cut_short_and_starts_no_other_bucket(late_s, tmp_path):
+@pytest.mark.parametrize("late_s", [0.6, 3])  # in the first half of the budget it would join the search
+def test_a_latecomer_keeps_what_the_budget_has_cut_short_in_every_bucket(late_s, tmp_path):
     def op_of(node):
         return compiling(node, 0.2, {tactic: 20 - tactic for tactic in range(16)}, dynamic_tensor_specs=ROWS)
 
     first, late = arrive([0, late_s], op_of, tmp_path / "cache.json", PARALLEL._replace(budget_s=1))
-    (entry,) = read_cache(tmp_path / "cache.json")
-    assert not entry.complete and (late.launched, late.samples) == ({entry.tactic}, 0)
+    entries = read_cache(tmp_path / "cache.json")
+    assert [entry.complete for entry in entries] == [False] * 3
+    assert (late.launched, late.samples) == ({entry.tactic for entry in entries}, 0)
     assert late.pick == late.served == first.pick == first.served
 
 

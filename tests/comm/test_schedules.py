@@ -99,5 +99,17 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
         assert min(groups[True], groups[False]) >= 5, "the late rank must fall on both sides of the deadline"
 
 
+@pytest.mark.parametrize("fault", FAULTS[:-1])
+def test_an_exploration_ends_in_agreement_or_an_error_too(fault):
+    struck = set()
+    for seed in range(FAULTS.index(fault), SCHEDULES // 6, len(FAULTS)):
+        schedule = Schedule.from_seed(seed)
+        schedule.limits = {"max_trials": 5} if seed % 2 else {"budget_s": 50 * TIMEOUT_S}
+        check_endings(schedule.run())
+        check_picks(schedule)
+        struck.add(schedule.struck)
+    assert struck - {None}
+
+
 def test_the_schedules_reach_64_ranks():
     assert max(Schedule.from_seed(seed).size for seed in range(SCHEDULES)) == 64

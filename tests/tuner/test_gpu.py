@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from disttune import TuningConfig, autotune, delay_kernel
+from disttune import Space, TuningConfig, autotune, delay_kernel
 from tests.tuner.scripted import (
     Scripted,
     by_rows,
@@ -208,3 +208,20 @@ def test_a_missing_write_is_caught_in_memory_that_a_custom_op_recycles():
     op = torch.ops.disttune_recycling.bump
     assert duel(lambda x: op(x, 64), lambda x: op(x, 63), [torch.randn(64, 1024, device="cuda")]) == -1
     assert failures() == {"fast": "VerificationError"}
+
+
+def test_a_space_is_searched_in_all_buckets_and_leaves_no_memory_behind():
+    def run(inputs, tactic):
+        delay_kernel(1000 if tactic == -1 else 50 + 100 * abs(tactic["a"] - len(inputs[0])))
+        return inputs[0] + 1
+
+    runner, x = Scripted(body=run), rows(4, device="cuda")
+    runner.get_valid_tactics = lambda inputs, profile: [-1, Space({"a": range(1, 7), "b": range(40)})]
+    runner.forward = lambda inputs, *, tactic=-1: run(inputs, tactic)
+    tune(delayed(), [x], op="first")  # so that the timer has its lasting buffers
+    before = torch.cuda.memory_allocated()
+    with autotune(max_trials=60):
+        pick(runner, [x], by_rows((2, 4)))
+    assert torch.cuda.memory_allocated() <= before
+    assert sorted((e.key.shapes[0][0], e.tactic["dict"]["a"]) for e in entries()) == [(2, 2), (4, 4)]
+    assert all(entry.complete and entry.evidence.verified and entry.evidence.tried == 60 for entry in entries())

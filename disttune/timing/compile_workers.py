@@ -1,0 +1,95 @@
+"""Forked processes that compile what a search proposes, since threads take turns on the GIL.
+
+Unlike a `CompilePool`, they don't know their work when they start. All that they leave is in Triton's disk cache, and
+nothing depends on them: their caller goes on to compile the same kernel, and usually finds it there.
+"""
+
+import contextlib
+import functools
+import os
+import queue
+import signal
+import socket
+
+from disttune.timing.compile_pool import _ENDING_S, _LONGEST_S, _NICENESS, _fork, _leave_program
+from disttune.triton_internals import compiler as triton_compiler
+from disttune.triton_internals.compiler import Compilation, Recipes
+
+_LENGTH_BYTES = 4
+
+
+def may_fork() -> bool:
+    """Some network drivers forbid it, and their users have switched the background compiling off."""
+    return not os.environ.get("DISTTUNE_NO_OVERLAP")
+
+
+class CompileWorkers:
+    """For compilations of the same function as `first`. Raises OSError if they can't be started."""
+
+    def __init__(self, count: int, first: Compilation) -> None:
+        self._owner, self._recipes = os.getpid(), Recipes(first)
+        set_up = triton_compiler.prepare_to_fork()
+        (self._link, theirs), *pairs = (socket.socketpair() for _ in range(count + 1))
+        self._connections = [ours for ours, _ in pairs]
+        self._idle: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        for connection in self._connections:
+            self._idle.put(connection)
+        ends = [end for _, end in pairs]
+
+        def manage() -> None:
+            """Its process group holds the workers, and the ptxas that they start."""
+            os.setpgid(0, 0)
+            try:
+                _leave_program(keep={end.fileno() for end in (theirs, *ends)})
+                set_up()
+                os.nice(_NICENESS)
+                for end in ends:
+                    with end:
+                        _fork(functools.partial(_serve, end, [theirs, *ends], self._recipes))
+                theirs.recv(1)
+            finally:
+                os.killpg(0, signal.SIGKILL)
+
+        try:
+            # A grandchild, so that a program which waits for any of its children isn't given this one.
+            os.waitpid(_fork(functools.partial(_fork, manage)), 0)
+        except OSError:
+            self.close()
+            raise
+        finally:
+            for end in (theirs, *ends):
+                end.close()
+
+    def compile(self, compilation: Compilation) -> None:
+        """Returns when a worker has done it, or can't. For as many threads as there are workers."""
+        if (recipe := self._recipes.write(compilation)) is None or compilation.is_cached():
+            return
+        connection = self._idle.get()
+        with contextlib.suppress(OSError):
+            connection.sendall(len(recipe).to_bytes(_LENGTH_BYTES, "little") + recipe, socket.MSG_NOSIGNAL)
+            connection.recv(1)
+        self._idle.put(connection)
+
+    def close(self) -> None:
+        """Ends what is still running."""
+        with self._link, contextlib.suppress(OSError):
+            if os.getpid() == self._owner:
+                self._link.shutdown(socket.SHUT_WR)
+                self._link.settimeout(_ENDING_S)
+                self._link.recv(1)
+        for connection in self._connections:
+            connection.close()
+
+
+def _serve(own: socket.socket, inherited: list[socket.socket], recipes: Recipes) -> None:
+    for other in inherited:
+        if other is not own:
+            other.close()  # or the end of its process wouldn't show
+    with own.makefile("rb") as stream:
+        while length := int.from_bytes(stream.read(_LENGTH_BYTES), "little"):
+            recipe = stream.read(length)
+            signal.alarm(_LONGEST_S)
+            with contextlib.suppress(Exception):  # the caller meets the error again, and reports it
+                recipes.run(recipe)
+            signal.alarm(0)
+            own.sendall(b".")

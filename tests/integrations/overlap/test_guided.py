@@ -1,0 +1,56 @@
+"""Guided searches of kernels that Triton really compiles."""
+
+import os
+
+import pytest
+import torch
+import triton
+
+from disttune import AutoTuner, Space, autotune, tunable
+from disttune.timing import compiling
+from disttune.triton_internals.compiler import Recipes
+from tests.integrations.overlap import program
+from tests.integrations.overlap.program import compilations, launch, make_kernel, tensors
+from tests.integrations.overlap.test_overlap import cache  # noqa: F401
+
+# ruff: noqa: F811
+
+
+@pytest.fixture(autouse=True)
+def _three_threads(monkeypatch):
+    monkeypatch.setattr(compiling, "compile_threads", lambda: 3)
+
+
+def test_a_limit_holds_for_a_kernels_configurations_and_its_race_isnt_deferred(cache):
+    kernel, (x, out) = make_kernel(), tensors()
+    with autotune(max_trials=3):
+        block = launch(kernel, x, out)
+        (entry,) = AutoTuner.get().state.table.all()
+    assert torch.equal(out, 1 + 2 * x) and entry.tactic["dict"]["BLOCK"] == block and entry.evidence.verified
+    blocks, processes = zip(*compilations(cache), strict=True)
+    assert len(blocks) == 3 and blocks[0] == program.BLOCKS[0] and os.getpid() not in processes
+
+
+@pytest.mark.parametrize("trouble", [None, "workers die", "no forks"])
+def test_a_space_is_compiled_once_in_other_processes_and_a_compilation_may_fail(cache, monkeypatch, trouble):
+    if trouble == "no forks":
+        monkeypatch.setenv("DISTTUNE_NO_OVERLAP", "1")
+    if trouble == "workers die":
+        monkeypatch.setattr(Recipes, "run", lambda *_: os._exit(1))
+    kernel = triton.jit(program.accumulate, do_not_specialize=["n"])
+    space = Space({"BLOCK": (4, 256, 512, 100), "unused": range(60)})  # a block must be a power of two
+
+    @tunable(tactics=space, dynamic_tensor_specs=[("x", 0, (program.SIZE // 2,), lambda size: size)])
+    def doubled(x, *, tactic):
+        out = torch.empty_like(x).fill_(1)
+        kernel[(triton.cdiv(len(x), tactic["BLOCK"]),)](x, out, len(x), BLOCK=tactic["BLOCK"])
+        return out
+
+    x, _ = tensors()
+    with autotune(max_trials=24):
+        assert torch.equal(doubled(x), 1 + 2 * x)
+    entries = AutoTuner.get().state.table.all()
+    assert len(entries) == 2 and all(e.tactic["dict"]["BLOCK"] in (256, 512) and e.evidence.verified for e in entries)
+    assert all({failure.tactic["dict"]["BLOCK"] for failure in e.evidence.failures} == {100} for e in entries)
+    blocks, processes = zip(*compilations(cache), strict=True)
+    assert blocks == (4, 256, 512) and [process == os.getpid() for process in processes] == [True, *[bool(trouble)] * 2]
