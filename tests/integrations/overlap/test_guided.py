@@ -7,6 +7,7 @@ import torch
 import triton
 
 from disttune import AutoTuner, Space, autotune, tunable
+from disttune.selection.deferral import Deferral
 from disttune.timing import compiling
 from disttune.triton_internals.compiler import Recipes
 from tests.integrations.overlap import program
@@ -54,3 +55,29 @@ def test_a_space_is_compiled_once_in_other_processes_and_a_compilation_may_fail(
     assert all({failure.tactic["dict"]["BLOCK"] for failure in e.evidence.failures} == {100} for e in entries)
     blocks, processes = zip(*compilations(cache), strict=True)
     assert blocks == (4, 256, 512) and [process == os.getpid() for process in processes] == [True, *[bool(trouble)] * 2]
+
+
+@pytest.mark.parametrize(
+    ("count", "limits", "may_defer"),
+    [
+        (201, {}, True),
+        (200, {"budget_s": 100}, True),
+        (201, {"budget_s": 100}, False),
+        (201, {"max_trials": 999}, False),
+    ],
+)
+def test_a_long_list_isnt_compiled_in_the_background_under_a_limit_or_a_budget(
+    cache, monkeypatch, count, limits, may_defer
+):
+    class DecidedError(Exception):
+        pass
+
+    def decided(self):
+        raise DecidedError(is_allowed(self))
+
+    is_allowed = Deferral.is_allowed.fget
+    monkeypatch.setattr(Deferral, "is_allowed", property(decided))
+    configs = [triton.Config({"BLOCK": 256}, num_stages=stages) for stages in range(count)]
+    kernel = triton.autotune(configs, key=["n"])(triton.jit(program.accumulate))
+    with pytest.raises(DecidedError, match=str(may_defer)), autotune(**limits):
+        launch(kernel, *tensors())

@@ -366,3 +366,16 @@ def test_a_few_quantised_results_may_be_off_by_one(wrong, step, warps):
     with autotune():
         kernel[grid](ramp(dtype=torch.int8) % 8, ramp(dtype=torch.int8) % 8, SIZE)
     assert kernel.best_config.num_warps == warps and evidence(ADD).verified
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter takes any number of warps")
+def test_a_long_list_is_searched_from_its_first_configuration_under_a_limit():
+    configs = [config(FAST + 20 * abs(warps - 90) + 500 * (size != 128), warps, BLOCK=size)
+               for size in (64, 128, 256) for warps in range(1, 101)]  # fmt: skip
+    kernel = tuned(kernels.add, configs)
+    with autotune(max_trials=40):
+        assert added(kernel)
+    (entry,) = AutoTuner.get().state.table.all()
+    assert (entry.evidence.listed, entry.evidence.tried) == (300, 40) and entry.evidence.verified and entry.complete
+    assert entry.evidence.trials.rows[0].tactic["dict"].items() >= {"BLOCK": 64, "num_warps": 1}.items()
+    assert kernel.best_config.kwargs["BLOCK"] == 128 and abs(kernel.best_config.num_warps - 90) <= 3
