@@ -3,14 +3,17 @@
 Rows are lists, and whatever may repeat is an index into `shared`, which keeps a large cache's page small.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from disttune.cache import StorageKey, Trial
+from disttune.cache import StorageKey, Trial, describe_tactic
 from disttune.cache.text import bucket_name, counted
+from disttune.cache.trials import Trials
 from disttune.cli.report.comparisons import Comparison, spread_of
+from disttune.cli.report.effects import effects_of
 from disttune.cli.report.families import Family, families_of
 from disttune.cli.report.results import Finalist, Result, name_of, searches
 from disttune.cli.report.stragglers import DeviceRanks
@@ -115,7 +118,18 @@ class _Packer:
             _short(result.entry.evidence.tuning_s, digits=3),
             ranks,
             [self._finalist(finalist, can_be_slow) for finalist in result.finalists],
+            *([self._search(trials)] if (trials := result.entry.evidence.trials).rows else []),
         ]
+
+    def _search(self, trials: Trials) -> list[Any]:
+        """People count trials from 1."""
+        timed = [[row.number + 1, _short(row.time_us)] for row in trials.rows if 0 < row.time_us < math.inf]
+        failed = [row.number + 1 for row in trials.rows if row.time_us == math.inf]
+        effects = [
+            [*map(self._share, (parameter, describe_tactic(best), describe_tactic(worst))), round(ratio, 2)]
+            for parameter, best, worst, ratio in effects_of(trials.rows)
+        ]
+        return [trials.total, timed, failed, effects]
 
     def _finalist(self, finalist: Finalist, can_be_slow: bool) -> list[Any]:
         times = _short(finalist.time_us), _short(finalist.margin_us)

@@ -19,7 +19,7 @@ from disttune.cli.report.text import elapsed, visible
 from disttune.cli.report.totals import totals_of
 from disttune.cli.rows import bucket_text, environment_text, pin_text
 
-_SCRIPTS = ("dom.js", "format.js", "data.js", "plot.js", "ranks.js", "tables.js", "op.js", "main.js")
+_SCRIPTS = ("dom.js", "format.js", "data.js", "plot.js", "ranks.js", "tables.js", "search.js", "op.js", "main.js")
 
 
 def render(cache: Stored, name: str) -> str:

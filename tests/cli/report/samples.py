@@ -4,6 +4,7 @@ import json
 from html.parser import HTMLParser
 
 from disttune.cache import Evidence, Pins, Stored, encode_tactic
+from disttune.cache.trials import Row, Trials, pack
 from disttune.cli.report.page import render
 from disttune.cli.report.results import read_result
 from tests.cache.samples import make_entry
@@ -45,6 +46,14 @@ def tuned(size=16, op="linear", finalists=None, *, shapes=None, failures=(), tun
 def with_ranks(size, slowness, op="linear", margin=0.01, samples=8, **changes):
     finalists = [finalist(tactic, us, slowness, margin, samples) for tactic, us in (("a", 10), ("b", 12), (-1, 20))]
     return tuned(size, op, finalists, **changes)
+
+
+def searched(rows, op="searched", size=16):
+    """An entry whose search tried `rows`, as pairs of a tactic and its time."""
+    entry = tuned(size, op)
+    trials = [Row(number, "GemmRunner", encode_tactic(tactic), us) for number, (tactic, us) in enumerate(rows)]
+    entry.evidence.data["trials"] = pack(Trials(trials, len(trials)))
+    return entry
 
 
 def hostile_entries(text):

@@ -1,6 +1,7 @@
 """The page's script, in headless Chromium."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ from html import unescape
 
 import pytest
 
-from tests.cli.report.samples import HOSTILE, Page, failure, hostile_entries, with_ranks
+from tests.cli.report.samples import HOSTILE, Page, failure, hostile_entries, searched, with_ranks
 from tests.cli.report.test_page import spoiled_entries
 from tests.launch.jobs import run
 
@@ -49,6 +50,13 @@ onload = async () => {
   await filter("shared memory");
   seen.failure = texts(".failure summary");
 
+  await filter("searched");
+  await openAll();
+  seen.search = {
+    trials: all(".search .plot .other .mark").length, records: texts(".search .records title"),
+    effects: texts(".search tbody td"), caption: texts(".search figcaption")[0],
+  };
+
   seen.text = "";
   for (const words of ["onerror", "op1", "op2"]) {
     await filter(words);
@@ -69,7 +77,14 @@ def test_the_page_lists_filters_plots_and_keeps_text_as_text(tmp_path):
         with_ranks(size, (1, 1, 1.5, 1), "matmul", failures=[failure(9, "no shared memory")]) for size in (1, 2, 4)
     ]
     hostile = [entry for entry in hostile_entries(HOSTILE[0]) if entry.key.op == HOSTILE[0]]
-    entries = [*matmul, *hostile, *spoiled_entries(), *(with_ranks(1, (1, 1), f"z{n}") for n in range(100))]
+    rows = [({HOSTILE[0]: n % 2, "warps": 4}, math.inf if n == 3 else (40, 10)[n % 2]) for n in range(20)]
+    entries = [
+        *matmul,
+        searched(rows),
+        *hostile,
+        *spoiled_entries(),
+        *(with_ranks(1, (1, 1), f"z{n}") for n in range(100)),
+    ]
     page = Page.of({entry.storage_key: entry for entry in entries}.values())
     (tmp_path / "page.html").write_text(page.source, encoding="utf-8")
     (tmp_path / "driver.html").write_text(DRIVER)
@@ -84,4 +99,10 @@ def test_the_page_lists_filters_plots_and_keeps_text_as_text(tmp_path):
     assert seen["matmul"] == {"ops": ["matmul"], "bars": 9, "picks": 3, "slow": ["▲ +50%"] * 3, "cells": 12}
     assert seen["finalists"] == ["'a'", "'b'", "default"]
     assert seen["failure"] == ["failed9 in 3 buckets: RuntimeError: no shared memory"]
+    assert seen["search"] == {
+        "trials": 19,
+        "records": ["trial 1: 40.00 µs", "trial 2: 10.00 µs"],
+        "effects": [HOSTILE[0], "1", "0", "3.50\u00d7"],  # 4, less what so few trials leave in doubt
+        "caption": "the best so far19 trials1 failed",
+    }
     assert HOSTILE[0] in seen["text"] and seen["title"] == "cache.json · disttune report"

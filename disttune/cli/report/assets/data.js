@@ -19,7 +19,7 @@ function readFamily([shapes, terms, styled, rows]) {
   };
 }
 
-function readRow([size, owner, gain, notes, method, seconds, ranks, packed]) {
+function readRow([size, owner, gain, notes, method, seconds, ranks, packed, search]) {
   const finalists = packed.map(readFinalist);
   return {
     size, owner, gain, seconds, finalists,
@@ -28,7 +28,13 @@ function readRow([size, owner, gain, notes, method, seconds, ranks, packed]) {
     method: shared[method],
     ratios: ranks ? byRank(ranks[0], shared[ranks[1]]) : new Map(),
     slow: ranks ? ranks[2] : [],
+    search: search && readSearch(search),
   };
+}
+
+function readSearch([total, timed, failed, effects]) {
+  const readEffect = ([parameter, best, worst, ratio]) => ({ parameter: shared[parameter], best: shared[best], worst: shared[worst], ratio });
+  return { total, timed, failed, effects: effects.map(readEffect) };
 }
 
 function readFinalist([name, isDefault, us, margin, samples, ranks, rankUs, typicalUs, slow = []]) {

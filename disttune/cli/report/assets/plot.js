@@ -67,11 +67,7 @@ function latencyPlot(series, rows, width) {
   const y = scale(Math.log, least / pad, most * pad, floor, PLOT.top);
   const x = scale((size) => Math.log(size || 0.5), rows[0].size, rows.at(-1).size, PLOT.left + PLOT.inset, width - PLOT.right - PLOT.inset);
 
-  const grid = ticks(least / pad, most * pad).map((value) => [
-    svg("path", { class: "grid", d: `M${PLOT.left} ${y(value)}H${width - PLOT.right}` }),
-    svg("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" },
-      relative ? `${Number(value.toPrecision(4))}×` : roundDuration(value)),
-  ]);
+  const grid = gridLines(least / pad, most * pad, y, width, relative ? (value) => `${Number(value.toPrecision(4))}×` : roundDuration);
   const lines = series.map(({ name, look, points }) =>
     svg("g", { class: `series ${look.className}` },
       look.className !== "other" && svg("path", { class: "line", d: linePath(points, x, (point) => y(range(point)[1])) }),
@@ -92,6 +88,12 @@ function latencyPlot(series, rows, width) {
     svg("text", { x: (PLOT.left + width) / 2, y: PLOT.height - 3, "text-anchor": "middle" }, "bucket n (log scales)"),
     lines);
 }
+
+const gridLines = (low, high, y, width, text) =>
+  ticks(low, high).map((value) => [
+    svg("path", { class: "grid", d: `M${PLOT.left} ${y(value)}H${width - PLOT.right}` }),
+    svg("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" }, text(value)),
+  ]);
 
 // The line breaks at a bucket in which its candidate wasn't a finalist.
 function linePath(points, x, y) {

@@ -47,6 +47,7 @@ function bucketDetail(family, row) {
   return html("div", { class: "bucket" },
     finalistTable(family, row),
     html("p", { class: "quiet" }, html("bdi", {}, row.method), spent),
+    row.search && searchPanels(row.search),
     peers.length > 1 && ownPickTable(family, peers));
 }
 
