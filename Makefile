@@ -7,6 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 REPORTS := build/mpi-reports
 OLDEST_TRITON := .venv/triton-3.6.0
+FLASHINFER := .venv/flashinfer-0.7.8
 
 # Modules are compiled once, on first use, which is quicker than having pip compile them all.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +22,7 @@ export GLOO_SOCKET_IFNAME := lo
 .PHONY: test lint test-commands test-examples test-cluster test-untimed test-core test-triton test-mpi demo venv clean
 
 # Two groups at a time: pyproject.toml describes their markers. Those that start jobs fill the cores, so they come last.
-test: $(INSTALLED) $(OLDEST_TRITON)
+test: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER)
 	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-core lint test-triton test-untimed
 	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-commands test-examples test-cluster
 	$(MAKE) --no-print-directory test-mpi
@@ -32,7 +33,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-commands: $(INSTALLED)
+test-commands: $(INSTALLED) $(FLASHINFER)
 	$(BIN)/python -m pytest -m commands
 
 test-examples: $(INSTALLED)
@@ -83,6 +84,11 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt
 # Its interpreter converts arrays to scalars in a way that NumPy 2.4 refuses.
 $(OLDEST_TRITON): | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ triton==3.6.0 'numpy<2.4'
+
+# Only what importing it needs: its other dependencies are CUDA's libraries.
+$(FLASHINFER): | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ flashinfer-python==0.7.8 \
+		'apache-tvm-ffi<0.2' nvidia-ml-py requests certifi charset-normalizer idna urllib3
 
 clean:
 	rm -rf build dist *.egg-info disttune-cache.json

@@ -38,6 +38,7 @@ class Job(NamedTuple):
     timeout: float | None = None
     kernels: str | None = None
     miss_log: str | None = None
+    flashinfer: bool = True
 
 
 job: Job | None = None
@@ -64,6 +65,8 @@ def take_part(described: Job) -> None:
         _switch().install()
     else:
         _switch().uninstall()  # or a cache with Triton picks would turn the takeover on
+    flashinfer = importlib.import_module("disttune.integrations.flashinfer")
+    (flashinfer.install if job.flashinfer else flashinfer.uninstall)()
     if job.kernels is not None and job.tunes:
         _kernels().recorder_of(job.kernels, job.cache)
     elif job.kernels is not None:

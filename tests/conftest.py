@@ -20,6 +20,7 @@ _GROUPS = {
     "cli/test_docs.py": "commands",
     "comm/test_many_ranks.py": "untimed",
     "comm/test_schedules.py": "untimed",
+    "integrations/flashinfer_takeover": "commands",
     "integrations/overlap": "commands",
     "integrations/triton_takeover": "interpreter",
     "integrations/tunable": "untimed",

@@ -24,6 +24,7 @@ class ScriptOptions:
     cache: str
     kernels: str | None
     triton: bool
+    flashinfer: bool
     gpus: str | None
 
 
@@ -96,6 +97,7 @@ def _script_parser(prog: str, description: str) -> Parser:
     add = parser.add_argument
     add("--cache", metavar="PATH", default="disttune-cache.json", help="the cache file (default: %(default)s)")
     add("--no-triton", dest="triton", action="store_false", help="leave @triton.autotune kernels to Triton")
+    add("--no-flashinfer", dest="flashinfer", action="store_false", help="leave FlashInfer's ops to its own tuner")
     add("--gpus", choices=("own", "all"), help="which of its host's GPUs a rank sees (default: as the script suggests)")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run this module, as python -m does")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

@@ -55,7 +55,8 @@ def covering(options: ScriptOptions, comm: Communicator, **settings: Any) -> Ite
     except OSError as error:
         raise UsageError(f"the command needs a temporary folder, so set TMPDIR to one ({error})") from error
     cache = os.path.abspath(os.path.expanduser(options.cache))
-    job = startup.Job(folder, sys.prefix, cache, options.triton, kernels=options.kernels, **settings)
+    settings |= {"kernels": options.kernels, "flashinfer": options.flashinfer}
+    job = startup.Job(folder, sys.prefix, cache, options.triton, **settings)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*child_site.__path__, os.environ.get("PYTHONPATH")]))
     hand_down(job)
     try:

@@ -1,0 +1,118 @@
+"""What a call does in FlashInfer's tuning mode: its buckets are tuned, prepared, and handed to FlashInfer's cache."""
+
+import contextlib
+import os
+import threading
+from typing import Any
+
+import torch
+
+from disttune.comm import DistributedError
+from disttune.comm.traffic import communication_barred
+from disttune.integrations.flashinfer import internals
+from disttune.integrations.flashinfer.request import Request
+from disttune.integrations.flashinfer.runner import Trials
+from disttune.log import describe_error
+from disttune.session.scope import Scope
+from disttune.spec import FALLBACK
+from disttune.tuner import AutoTuner
+from disttune.verify.state import CannotRestoreError
+
+UNCHECKED_VARIABLE = "DISTTUNE_UNCHECKED"
+
+
+class _Thread(threading.local):
+    outer: Trials | None = None  # of the call that is being tuned
+
+
+_thread = _Thread()
+
+
+def is_nested() -> bool:
+    """Whether a runner that is being tuned makes this call. Then it can't wait for the ranks of FlashInfer's group."""
+    return _thread.outer is not None
+
+
+def note_ranking() -> None:
+    if _thread.outer is not None:
+        _thread.outer.lists_by_ranking = True
+
+
+def trials_for(request: Request, kwargs: dict[str, Any]) -> Trials:
+    return Trials(request.tuner, request.op, request.runners, request.config, request.inputs, kwargs, request.after)
+
+
+def tune(request: Request, trials: Trials, scope: Scope) -> bool:
+    """Returns whether the same call can skip this from now on."""
+    outer, chooser = _thread.outer, AutoTuner.get().chooser
+    # A runner builds its tactics from a shortlist, and those are checked as a whole.
+    is_shortlist = outer is not None and request.after is not None
+    unchecked = [name.strip() for name in os.environ.get(UNCHECKED_VARIABLE, "").split(",")]
+    call = request.call(trials, checks=not (is_shortlist or request.site.op in unchecked))
+    _thread.outer = trials
+    try:
+        with chooser.turn(call) as has_turn:
+            if has_turn and request.after is None:
+                _compile_ahead(request, trials)
+                _rank_parts(request, trials)
+        is_settled = chooser.tune(call, scope)
+    finally:
+        _thread.outer = outer
+    if trials.unstorable is not None:
+        request.site.warn(
+            "unstorable", f"%r has tactics that can't be stored, and so aren't tried: {trials.unstorable}"
+        )
+    return is_settled
+
+
+def hand_over(request: Request, trials: Trials, *, has_tuned: bool) -> None:
+    """Leave the runners and FlashInfer's cache as its own tuning would. A bucket that was given up gets the default."""
+    picks = []
+    for profile in trials.profiles:
+        lookup = request.look_up(shapes := profile.get_opt_shapes())
+        if lookup.has_pick or has_tuned:
+            picks.append((profile, lookup))
+        elif request.bucket(shapes) != request.bucket(request.shapes):  # the call's own is counted with the call
+            request.site.count(lookup)
+    unprepared = [
+        (profile, runner, lookup.tactic)
+        for profile, lookup in picks
+        if (lookup.runner_index, lookup.tactic) != (0, FALLBACK)
+        and internals.needs_preparation(runner := request.runners[lookup.runner_index])
+    ]
+    try:
+        with trials.undone(request.inputs, trials.kwargs) if unprepared else contextlib.nullcontext():
+            for profile, runner, tactic in unprepared:
+                internals.prepare(runner, trials.build(profile), [tactic], profile, trials.kwargs)
+    except (torch.OutOfMemoryError, CannotRestoreError) as error:
+        cause = describe_error(error).replace("%", "%%")
+        request.site.warn("unprepared", f"the picks of %r run unprepared, as from FlashInfer's own file: {cause}")
+    for profile, lookup in picks:
+        found, time_us = (
+            (True, lookup.runner_index, lookup.tactic, profile),
+            lookup.entry and lookup.entry.evidence.time_us,
+        )
+        internals.publish(request.tuner, request.op, request.runners, request.config, request.inputs, found, time_us)
+
+
+def _compile_ahead(request: Request, trials: Trials) -> None:
+    missing = [profile for profile in trials.profiles if not request.look_up(profile.get_opt_shapes()).has_pick]
+    for runner in request.runners if missing else ():
+        with contextlib.suppress(Exception):  # it is a hint, to FlashInfer too
+            internals.compile_ahead(request.tuner, request.op, runner, request.inputs, missing)
+
+
+def _rank_parts(request: Request, trials: Trials) -> None:
+    """Inside the op's own tuning each rank would rank them alone, and the ranks would list different tactics."""
+    try:
+        with trials.undone(request.inputs, trials.kwargs), communication_barred():
+            for profile in trials.profiles:
+                inputs = trials.build(profile)
+                for runner in request.runners:
+                    runner.get_valid_tactics(inputs, profile)
+                if not trials.lists_by_ranking:
+                    return
+    except DistributedError:
+        raise
+    except Exception:  # the tuning meets it again, and tells all the ranks
+        return
