@@ -20,6 +20,7 @@ from disttune.spec.identity import stable_text
 
 PREFIX = "flashinfer:"
 
+_MAX_DEPTH = 4
 _PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype))
 # They say which shard a rank holds. Ranks can share a search only if they have the same key.
 _SHARD = frozenset(("tp_rank", "ep_rank", "pp_rank", "dp_rank", "cluster_rank", "local_expert_offset"))
@@ -56,7 +57,7 @@ def _describing(method: types.FunctionType) -> types.FunctionType:
     """The same code, in which `hash` and `id` describe their argument."""
 
     def describe(value: Any) -> _Hashed:
-        return _Hashed(_text(value))
+        return _Hashed(_text((value.__class__, _settings(value)) if internals.is_runner(value) else value))
 
     names = {**method.__globals__, "hash": describe, "id": describe}
     return types.FunctionType(method.__code__, names, closure=method.__closure__)
@@ -69,12 +70,12 @@ def _attributes(runner: Runner) -> list[tuple[str, Any]]:
         names = (name for name in present if not name.endswith("_cache") and name not in _SHARD)
         first = _first_seen[id(runner)] = {name: (id(present[name]), _plain(present[name])) for name in names}
         weakref.finalize(runner, _first_seen.pop, id(runner), None)
-    parts = []
     for name, (address, text) in first.items():
         value = present.get(name)
         is_replaced = id(value) != address and text is not None and not isinstance(value, torch.Tensor)
-        parts.append((name, _plain(value) if _is_setting(value) or is_replaced else text))
-    return parts
+        if is_replaced or _is_setting(value):
+            first[name] = id(value), _plain(value)
+    return [(name, text) for name, (_, text) in first.items()]
 
 
 def _is_setting(value: Any) -> bool:
@@ -88,15 +89,13 @@ def _plain(value: Any) -> Any:
     return value if type(value) in _PLAIN else _text(value)
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, depth: int = 0) -> str:
     if type(value) in _PLAIN:
         return repr(value)
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(_text, value))})"
+    if type(value) in (tuple, list) and depth < _MAX_DEPTH:
+        return f"({', '.join(_text(item, depth + 1) for item in value)})"
     if isinstance(value, types.FunctionType):  # lambdas have one name
         return f"{value.__qualname__}:{value.__code__.co_firstlineno}{_text(_closed_over(value))}"
-    if internals.is_runner(value):
-        return f"{_class_text(value.__class__)}{stable_text(_attributes(value))}"
     return stable_text(value)
 
 

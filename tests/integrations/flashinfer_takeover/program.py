@@ -25,7 +25,7 @@ class Experts(fi.TunableRunner):
         self.tp_rank, self.tiles = tp_rank, [64, 128]  # the base class hashes a list's address
 
     def cost(self, tactic):
-        return {WRONG: 0.0, BEST: 0.0005}.get(tactic, 0.005)
+        return {WRONG: 0.0, BEST: 0.001}.get(tactic, 0.012 + 0.0005 * tactic)
 
     def get_valid_tactics(self, inputs, profile):
         return list(range(TACTICS))

@@ -22,13 +22,18 @@ def start(arguments, folder):
     return output, take_reports(folder)
 
 
-def tactics_launched(report):
-    return set(map(int, report["launches"])) - {-1}
+def tactics_launched(report, times=1):
+    return {int(tactic) for tactic, count in report["launches"].items() if count >= times} - {-1}
+
+
+def tactics_timed(report):
+    """A first launch isn't timed, and both ranks may make it."""
+    return tactics_launched(report, 3)  # there are two buckets
 
 
 def test_two_ranks_divide_the_tactics_and_a_restart_times_nothing(tmp_path):
     output, reports = start(command("mpirun", PROGRAM), tmp_path)
-    shares = list(map(tactics_launched, reports))
+    shares = list(map(tactics_timed, reports))
     assert shares[0] | shares[1] == set(range(TACTICS)), output
     # Ranks take work as they become free, and both run the finalists.
     assert all(len(share) <= 0.8 * TACTICS for share in shares), shares
@@ -53,7 +58,7 @@ def test_an_engines_workers_with_flashinfers_own_process_group(tmp_path):
     output, reports = start(command("python", "--timeout", "60", PROGRAM, str(jobs.free_port())), tmp_path)
     assert len(reports) == 2
     for report in reports:
-        assert len(tactics_launched(report)) < TACTICS, output
+        assert len(tactics_timed(report)) < TACTICS, output
         assert (report["served"], report["staged"], report["reducing"]) == ([BEST, BEST], BEST, -1), output
         assert report["timed by FlashInfer"] == []
     assert "'flashinfer:reducing' is left untuned, because it communicates" in output

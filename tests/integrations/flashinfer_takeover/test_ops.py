@@ -294,6 +294,7 @@ def test_different_runners_have_different_names():
 def test_a_name_has_no_address_no_shard_and_nothing_that_the_hash_leaves_out():
     def sharded(rank):
         runner = Double([torch.randn(2), object()])
+        runner.best.append(runner)
         runner.ep_rank, runner.plans_cache = rank, {rank: rank}
         return runner
 
