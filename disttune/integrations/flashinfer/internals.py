@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -32,6 +33,7 @@ _METHODS = {
     "discard": "_discard_profile_cache",
 }
 original = types.SimpleNamespace(**{ours: getattr(_module.AutoTuner, name) for ours, name in _METHODS.items()})
+lock_of = operator.attrgetter("_lock")  # of a tuner. It is reentrant
 
 
 class Patch:
@@ -54,10 +56,6 @@ class Patch:
 def version() -> str:
     """A tactic may be an index into the plans of any of these libraries."""
     return ", ".join(f"{name} {value}" for name, value in _module._collect_metadata().items() if name != "gpu")
-
-
-def lock_of(tuner: Tuner) -> AbstractContextManager[Any]:
-    return tuner._lock
 
 
 def keeps_to_itself(tuner: Tuner, op: str, runners: Sequence[Runner]) -> bool:

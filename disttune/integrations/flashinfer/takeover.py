@@ -33,6 +33,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _settled: dict[Hashable, weakref.ref[Any]] = {}  # calls with nothing left to do, and the block in which that holds
+_given_up: set[Hashable] = set()  # buckets that a tuning has left without a pick
 _disputed: set[Hashable] = set()  # buckets for which the ranks of FlashInfer's group had no one pick
 
 
@@ -107,6 +108,9 @@ def search_cache(
         if (lookup := _usable(request, input_shapes, options.get("validation_profile"))).has_pick:
             return True, lookup.runner_index, lookup.tactic, None
         if has_tuned:  # FlashInfer's tuner would ignore the budget, and check nothing
+            _given_up.add(_place(request, input_shapes))
+            return _DEFAULT
+        if _given_up and _place(request, input_shapes) in _given_up:  # an op may raise if it misses after tuning
             return _DEFAULT
         found = original.search_cache(self, custom_op, runners, input_shapes, tuning_config, inputs, **options)
         # Its key holds less than ours, so that pick was checked for another call.
@@ -126,7 +130,7 @@ def discard(
 ) -> None:
     """With a group, every rank comes here if any lacks the others' pick. What the group then chooses must stand."""
     if internals.has_group() and (request := _request_in_progress(op, runners, inputs)) is not None:
-        _disputed.add((op, request.names, request.bucket(shapes)))
+        _disputed.add(_place(request, shapes))
         request.site.warn("disputed", "FlashInfer's process group has no common pick for %r, so its own tuner chooses")
     original.discard(self, op, runners, shapes, config, inputs, **options)
 
@@ -153,8 +157,12 @@ def _request_in_progress(op: str, runners: Sequence[Runner], inputs: Any) -> Req
     return request if is_same else None
 
 
+def _place(request: Request, shapes: Shapes) -> Hashable:
+    return request.op, request.names, request.bucket(shapes)
+
+
 def _is_disputed(request: Request, shapes: Shapes) -> bool:
-    return bool(_disputed) and (request.op, request.names, request.bucket(shapes)) in _disputed
+    return bool(_disputed) and _place(request, shapes) in _disputed
 
 
 def _usable(request: Request, shapes: Shapes, profile: Any = None) -> Lookup:

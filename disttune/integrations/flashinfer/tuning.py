@@ -66,14 +66,17 @@ def tune(request: Request, trials: Trials, scope: Scope) -> bool:
 
 
 def hand_over(request: Request, trials: Trials, *, has_tuned: bool) -> None:
-    """Leave the runners and FlashInfer's cache as its own tuning would. A bucket that was given up gets the default."""
+    """Leave the runners and FlashInfer's cache as its own tuning would."""
     picks = []
     for profile in trials.profiles:
         lookup = request.look_up(shapes := profile.get_opt_shapes())
-        if lookup.has_pick or has_tuned:
+        if not lookup.has_pick:
+            # The call's own bucket is counted with the call.
+            if not has_tuned and request.bucket(shapes) != request.bucket(request.shapes):
+                request.site.count(lookup)
+        # In FlashInfer's file, a default that has won no race would keep its own tuner from ever trying.
+        elif not (lookup.entry and lookup.entry.evidence.kept_default):
             picks.append((profile, lookup))
-        elif request.bucket(shapes) != request.bucket(request.shapes):  # the call's own is counted with the call
-            request.site.count(lookup)
     unprepared = [
         (profile, runner, lookup.tactic)
         for profile, lookup in picks

@@ -30,8 +30,8 @@ def test_every_option():
     assert vars(parse(*flags.split(), "job.py")) == {
         "script": "job.py", "script_arguments": [], "flags": flags.split(), "cache": "c.json", "strategy": "merge",
         "budget": 1.5, "tp": 2, "pp": 3, "timeout": 9, "isolate": 0.5, "backend": "gloo", "skip": ["a", "b"],
-        "retune": True, "quiet": True, "ranks": 6, "triton": False, "flashinfer": False, "path": "job.py", "gpus": "own",
-        "kernels": "/srv/kernels", "misses": ["a.jsonl", "b.jsonl"], "max_trials": 7,
+        "retune": True, "quiet": True, "ranks": 6, "triton": False, "path": "job.py", "gpus": "own",
+        "kernels": "/srv/kernels", "misses": ["a.jsonl", "b.jsonl"], "max_trials": 7, "flashinfer": False,
     }  # fmt: skip
 
 

@@ -10,6 +10,8 @@ def taken_over(monkeypatch):
     from flashinfer.autotuner import AutoTuner
 
     monkeypatch.setattr(AutoTuner, "_instance", None)
+    for name in ("_given_up", "_disputed"):
+        monkeypatch.setattr(f"disttune.integrations.flashinfer.takeover.{name}", set())
     install()
     yield
     uninstall()

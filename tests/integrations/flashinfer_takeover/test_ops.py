@@ -169,6 +169,7 @@ def test_an_op_that_cant_be_checked_keeps_its_default(caplog):
     with tuning():
         assert choose(TimingOnly()) == choose(TimingOnly()) == -1
     assert caplog.text.count("keeps its default") == 1 and not no_cuda.own_timings
+    assert not fi.AutoTuner.get().profiling_cache  # which the program may save for runs without disttune
 
 
 def test_unless_the_user_accepts_unchecked_picks(path, monkeypatch):
@@ -294,7 +295,7 @@ def test_different_runners_have_different_names():
 def test_a_name_has_no_address_no_shard_and_nothing_that_the_hash_leaves_out():
     def sharded(rank):
         runner = Double([torch.randn(2), object()])
-        runner.best.append(runner)
+        runner.best.append(runner.best)
         runner.ep_rank, runner.plans_cache = rank, {rank: rank}
         return runner
 
@@ -408,7 +409,7 @@ def test_a_spent_budget_gives_the_default_and_a_hit():
     with tuning(budget_s=0):
         assert choose(Double()) == -1
         assert search([Double()], arguments()) == (True, 0, -1)
-    assert not no_cuda.own_timings
+    assert not no_cuda.own_timings and not fi.AutoTuner.get().profiling_cache
 
 
 @pytest.mark.parametrize("reason", ["skipped", "collective", "serving"])
