@@ -23,6 +23,7 @@ from disttune.tuner import AutoTuner
 _COLLECTIVE = "%r is left to FlashInfer's tuner, because its kernels communicate"
 _NO_TENSOR = "%r is left to FlashInfer's tuner, because a size that varies isn't a tensor's"
 _OUTSIDE = "%r has no pick for a call outside flashinfer.autotune(), and only calls inside that are tuned"
+_DISPUTED = "FlashInfer's process group has no common pick for %r, so its own tuner chooses"
 _DEFAULT: Found = True, 0, FALLBACK, None
 
 
@@ -131,7 +132,8 @@ def discard(
     """With a group, every rank comes here if any lacks the others' pick. What the group then chooses must stand."""
     if internals.has_group() and (request := _request_in_progress(op, runners, inputs)) is not None:
         _disputed.add(_place(request, shapes))
-        request.site.warn("disputed", "FlashInfer's process group has no common pick for %r, so its own tuner chooses")
+        if request.look_up(shapes).has_pick:  # or it is a miss, and has been said
+            request.site.warn("disputed", _DISPUTED)
     original.discard(self, op, runners, shapes, config, inputs, **options)
 
 

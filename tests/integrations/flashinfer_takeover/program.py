@@ -87,9 +87,10 @@ def main(rank):
             report["staged"] = call("staged", Staged(rank), 16)
     report["timed by FlashInfer"] = list(no_cuda.own_timings)
     if dist.is_initialized():
+        uneven = Uneven(rank)  # FlashInfer's own cache knows it by an address
         with fi.autotune():
-            report["uneven"] = [call("uneven", Uneven(rank), 16)]
-        report["uneven"].append(call("uneven", Uneven(rank), 16))
+            report["uneven"] = [call("uneven", uneven, 16)]
+        report["uneven"].append(call("uneven", uneven, 16))
     Path(f"rank{rank}.report").write_text(json.dumps(report))
 
 

@@ -64,6 +64,7 @@ def test_an_engines_workers_with_flashinfers_own_process_group(tmp_path):
     assert "'flashinfer:reducing' is left untuned, because it communicates" in output
     # FlashInfer promises its group one tactic, also where the ranks' keys differ.
     assert reports[0]["uneven"] == reports[1]["uneven"] == [0, 0], output
+    assert "no common pick for 'flashinfer:uneven'" in output
     places = [entry for entry in read_cache(tmp_path / CACHE) if entry.key.op == "flashinfer:stage"]
     assert [entry.evidence.ranks for entry in places] == 6 * [[0, 1]]
 
