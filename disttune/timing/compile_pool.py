@@ -7,22 +7,18 @@ needs it, the race compiles.
 
 import contextlib
 import functools
-import gc
 import os
 import select
 import signal
 import socket
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from disttune.timing.claims import try_claim
 from disttune.timing.cores import compile_cores
+from disttune.timing.forks import LONGEST_S, NICENESS, end_manager, fork, fork_detached, leave_program
 
 _POLL_MS = 30
-_ENDING_S = 5.0
-_NICENESS = 10  # the program and its urgent compilations come first, but a busy host must not starve a claim's holder
-_LONGEST_S = 100  # a forked process waits for ever on a lock that another thread held
 _MOST_JOBS = 2048  # their numbers fit the smallest pipe
 
 
@@ -42,28 +38,11 @@ class CompilePool:
         with theirs, claim or contextlib.nullcontext(), contextlib.suppress(OSError):
             if claim is not None:
                 manage = functools.partial(_manage, theirs, claim, urgent, others[:_MOST_JOBS], set_up)
-                # A grandchild, so that a program which waits for any of its children isn't given this one.
-                os.waitpid(_fork(functools.partial(_fork, manage)), 0)
+                fork_detached(manage)
 
     def close(self) -> None:
         """Ends what is still running."""
-        with self._link, contextlib.suppress(OSError):
-            if os.getpid() == self._owner:
-                self._link.shutdown(socket.SHUT_WR)
-                self._link.settimeout(_ENDING_S)
-                self._link.recv(1)
-
-
-def _fork(main: Callable[[], object]) -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `_LONGEST_S` allows for
-        pid = os.fork()
-    if pid == 0:
-        try:
-            main()
-        finally:
-            os._exit(0)
-    return pid
+        end_manager(self._link, self._owner)
 
 
 def _manage(
@@ -72,9 +51,9 @@ def _manage(
     """Its process group holds the workers, and the ptxas and gcc that they start."""
     os.setpgid(0, 0)
     try:
-        _leave_program(keep={link.fileno(), claim.fileno()})
+        leave_program(keep={link.fileno(), claim.fileno()})
         set_up()
-        workers = {_fork(functools.partial(_run, job)) for job in urgent}
+        workers = {fork(functools.partial(_run, job)) for job in urgent}
         queue, end = os.pipe()
         os.write(end, b"".join(index.to_bytes(2, "little") for index in range(len(others))))
         os.set_blocking(queue, False)
@@ -85,7 +64,7 @@ def _manage(
             for core in cores:
                 if waiting.poll(0) and (slot := try_claim(f"core {core}")) is not None:
                     with slot:
-                        workers.add(_fork(functools.partial(_work, queue, others)))
+                        workers.add(fork(functools.partial(_work, queue, others)))
             if ending.poll(_POLL_MS):
                 break
             workers = {pid for pid in workers if os.waitpid(pid, os.WNOHANG)[0] == 0}
@@ -93,27 +72,15 @@ def _manage(
         os.killpg(0, signal.SIGKILL)
 
 
-def _leave_program(keep: set[int]) -> None:
-    gc.freeze()  # collecting the program's objects could call into CUDA, or delete its files
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)) or number in (signal.SIGALRM, signal.SIGCHLD):
-            signal.signal(number, signal.SIG_DFL)
-    # Its locks and connections must end with it, and its buffers be written once. Their numbers stay taken.
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - keep - {nothing}:
-        os.dup2(nothing, descriptor, inheritable=descriptor <= 2)
-
-
 def _work(queue: int, jobs: Sequence[Job]) -> None:
-    os.nice(_NICENESS)
+    os.nice(NICENESS)
     with contextlib.suppress(BlockingIOError):
         while True:
             _run(jobs[int.from_bytes(os.read(queue, 2), "little")])
 
 
 def _run(job: Job) -> None:
-    signal.alarm(_LONGEST_S)
+    signal.alarm(LONGEST_S)
     if (claim := try_claim(job.claim)) is not None:
         with claim, contextlib.suppress(Exception):  # the race meets the error again, and reports it
             job.run()

@@ -11,7 +11,7 @@ import queue
 import signal
 import socket
 
-from disttune.timing.compile_pool import _ENDING_S, _LONGEST_S, _NICENESS, _fork, _leave_program
+from disttune.timing.forks import LONGEST_S, NICENESS, end_manager, fork, fork_detached, leave_program
 from disttune.triton_internals import compiler as triton_compiler
 from disttune.triton_internals.compiler import Compilation, Recipes
 
@@ -40,19 +40,18 @@ class CompileWorkers:
             """Its process group holds the workers, and the ptxas that they start."""
             os.setpgid(0, 0)
             try:
-                _leave_program(keep={end.fileno() for end in (theirs, *ends)})
+                leave_program(keep={end.fileno() for end in (theirs, *ends)})
                 set_up()
-                os.nice(_NICENESS)
+                os.nice(NICENESS)
                 for end in ends:
                     with end:
-                        _fork(functools.partial(_serve, end, [theirs, *ends], self._recipes))
+                        fork(functools.partial(_serve, end, [theirs, *ends], self._recipes))
                 theirs.recv(1)
             finally:
                 os.killpg(0, signal.SIGKILL)
 
         try:
-            # A grandchild, so that a program which waits for any of its children isn't given this one.
-            os.waitpid(_fork(functools.partial(_fork, manage)), 0)
+            fork_detached(manage)
         except OSError:
             self.close()
             raise
@@ -72,11 +71,7 @@ class CompileWorkers:
 
     def close(self) -> None:
         """Ends what is still running."""
-        with self._link, contextlib.suppress(OSError):
-            if os.getpid() == self._owner:
-                self._link.shutdown(socket.SHUT_WR)
-                self._link.settimeout(_ENDING_S)
-                self._link.recv(1)
+        end_manager(self._link, self._owner)
         for connection in self._connections:
             connection.close()
 
@@ -88,7 +83,7 @@ def _serve(own: socket.socket, inherited: list[socket.socket], recipes: Recipes)
     with own.makefile("rb") as stream:
         while length := int.from_bytes(stream.read(_LENGTH_BYTES), "little"):
             recipe = stream.read(length)
-            signal.alarm(_LONGEST_S)
+            signal.alarm(LONGEST_S)
             with contextlib.suppress(Exception):  # the caller meets the error again, and reports it
                 recipes.run(recipe)
             signal.alarm(0)
