@@ -57,11 +57,15 @@ class Entry(NamedTuple):
         """A cache holds one entry for each storage key."""
         return self[:4]
 
+    @property
+    def was_ever_finished(self) -> bool:
+        return self.complete or self.evidence.extends
+
     def supersedes(self, other: "Entry") -> bool:
         """The newer entry wins a storage key, except that an unfinished search never replaces the same one finished."""
         same_search = self.runner_versions == other.runner_versions and self.candidates == other.candidates
-        if same_search and self.complete != other.complete:
-            return self.complete
+        if same_search and self.was_ever_finished != other.was_ever_finished:
+            return self.was_ever_finished
         return (self.tuned_at_us, self.tuning_id) > (other.tuned_at_us, other.tuning_id)
 
     def under(self, pin: Pin | None) -> "Entry":

@@ -120,6 +120,8 @@ class Evidence(_Timed):
     tried = _Member(_count)
     trials = _Member(unpack)  # of a guided search, or of one that the budget ended
     max_trials = _Member(_count)  # if that ended the search
+    extends = _Member(_is_true)  # it is unfinished, but goes on from a search that a lower limit had ended
+    no_pick = _Member(_is_true)  # no candidate has worked so far, and the entry only keeps the trials
 
     verified = _Member(lambda value: value if type(value) is bool else None)
     unverified_because = _Member(_text)

@@ -17,10 +17,11 @@ def merge_all(entries: Iterable[Entry]) -> dict[StorageKey, Entry]:
         parts = tunings[entry.tuning_id, entry.key.op if entry.group_size and entry.parts > 1 else entry.storage_key]
         if (copy := parts.get(entry.storage_key)) is None or _is_later_copy(entry, copy):
             parts[entry.storage_key] = entry
-    finished = {_search(e) for parts in tunings.values() if _is_whole(parts) for e in parts.values() if e.complete}
+    whole = filter(_is_whole, tunings.values())
+    finished = {_search(entry) for parts in whole for entry in parts.values() if entry.was_ever_finished}
 
     def merit(parts: _Tuning) -> tuple[Any, ...]:
-        gives_way = any(not entry.complete and _search(entry) in finished for entry in parts.values())
+        gives_way = any(not entry.was_ever_finished and _search(entry) in finished for entry in parts.values())
         newest = max((entry.tuned_at_us, entry.tuning_id) for entry in parts.values())
         return _is_whole(parts), not gives_way, newest, len(parts)
 

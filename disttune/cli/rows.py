@@ -87,7 +87,7 @@ def notes(entry: Entry, *, cached: bool = False) -> list[str]:
         f"group of {entry.group_size}": entry.group_size is not None,
         "cached": cached,
         "unfinished": not entry.complete and not entry.pin,
-        "unverified": not entry.evidence.verified and not entry.pin,
+        "no pick" if entry.evidence.no_pick else "unverified": not entry.evidence.verified and not entry.pin,
         f"{rejected} rejected": rejected > 0,
         f"{len(kinds) - rejected} failed": len(kinds) > rejected,
         f"{set_aside} set aside": set_aside > 0,

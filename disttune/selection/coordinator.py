@@ -17,7 +17,7 @@ from disttune.selection.participant import Participant
 from disttune.selection.rank_group import RankGroup
 from disttune.selection.scheduler import FINALISTS, ParallelScheduler
 from disttune.serving.call import Candidate
-from disttune.spec import DistributedTuningStrategy
+from disttune.spec import FALLBACK, DistributedTuningStrategy
 from disttune.spec.space import Bucket
 from disttune.verify.state import CannotRestoreError
 
@@ -84,6 +84,8 @@ class Coordinator:
         bucket, race = opened.bucket, search.acceptance.race
         failures = search.failures | race.failures
         if winner is None and not race.complete:
+            if "trials" in search.notes and not self._with_one_pick([bucket]):  # or the next run would start over
+                self._record(opened, search._replace(failures=failures), None)
             self.give_up([bucket], OUT_OF_TIME, len(failures))
         elif winner is None:
             candidate, cause = next(iter(failures.items()))
@@ -209,7 +211,9 @@ class Coordinator:
         below = max([bucket[0] // 2, *(size for size in self.participant.space.axes()[0] if size < bucket[0])])
         return terms._replace(small_size=below + 1) if below + 1 < bucket[0] else terms
 
-    def _record(self, opened: OpenBucket, search: Search, winner: Candidate, holders: Sequence[int] = ()) -> None:
+    def _record(
+        self, opened: OpenBucket, search: Search, winner: Candidate | None, holders: Sequence[int] = ()
+    ) -> None:
         (bucket, infos, _, started), (acceptance, failures, tried, notes) = opened, search
         # Ranks with the same key and device make the same entry, and the first of them journals it.
         writers = {info.storage_key: rank for rank, info in reversed(infos.items()) if rank not in holders}
@@ -226,7 +230,7 @@ class Coordinator:
         if named := self.participant.evaluator.named_default():
             evidence["default_tactic"] = named[0]
         outcome = Outcome(
-            winner,
+            winner or Candidate.of(self.participant.call.names[0], FALLBACK),
             self.participant.strategy.value,
             acceptance.race.complete and not acceptance.checked.may_pass,  # so that the next run tries again
             {str(rank): info.digest for rank, info in infos.items()},

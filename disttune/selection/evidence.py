@@ -14,7 +14,7 @@ _SHORT_LIST = 16  # candidates; the whole of a longer list would swell the file
 
 def evidence_of(
     acceptance: Acceptance,
-    winner: Candidate,
+    winner: Candidate | None,
     failures: dict[Candidate, Failure],
     listed: Collection[Candidate],
     *,
@@ -28,9 +28,9 @@ def evidence_of(
     named = {*failures, *race.set_aside, *(m.config for m in finalists)}
     others = [_names(c) for c in listed if c not in named] if len(listed) <= _SHORT_LIST else []
     return {
-        **_summary(measurements[0]),
+        **({"no_pick": True} if winner is None else _summary(measurements[0])),
         "default_us": None if default is None else round(default.median_us, 3),
-        "verified": checked.skipped_because is None,
+        "verified": winner is not None and checked.skipped_because is None,
         **({"unverified_because": checked.skipped_because} if checked.skipped_because else {}),
         **({"kept_default": True} if checked.default else {}),
         **({"one_list": True} if checked.has_one_list else {}),

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import chain, islice
 
-from disttune.cache import Evidence
-from disttune.measure.budget import now_s
+from disttune.cache import Entry
+from disttune.measure.budget import Deadline, now_s
 from disttune.measure.reports import Failure, Look
 from disttune.selection.acceptance import joint_check
 from disttune.selection.coordinator import Coordinator, OpenBucket
@@ -22,6 +22,7 @@ from disttune.spec.space import Bucket
 _MOST_HINTS = 32
 _SURVEY_SHARE = 0.15  # of a budget. Buckets that are slower to open wait for a later exploration
 _FINALS_SHARES = 0.1, 0.5  # the least and the most of a budget that is kept for the final races
+_GUIDED_SHARES = 0.25, 0.93  # of a budget. What is left lets a later call leave an entry, which shows that it waits
 _RACE_LAUNCHES = 4  # the least of the default, and of the leader, that tell them apart
 _CHECK_LAUNCHES = 3  # of each, for each size
 _CHECKED_SIZES = 3
@@ -41,7 +42,7 @@ class Exploration:
 
     def __init__(self, coordinator: Coordinator, first: OpenBucket, later: Sequence[Bucket]) -> None:
         self.coordinator, self._group, self._participant = coordinator, coordinator.rank_group, coordinator.participant
-        self.budget_s = coordinator.deadline.left_s
+        self.budget_s, started_s = coordinator.deadline.left_s, now_s()
         self.opened = {first.bucket: first}
         self.later = list(later)  # those that it leaves
         self._offers = {first.bucket: Offer(first.timed_by, self._participant.evaluator.listing)}
@@ -54,11 +55,14 @@ class Exploration:
         sources = sources_of(call, listed, listings, self._max_trials, self.budget_s)
         self.ledger = Ledger(self._offers, sources, self._max_trials)
         earlier = {bucket: found for bucket in self.opened if (found := _earlier(self._participant, bucket))}
-        self.ledger.resume(earlier)
+        self.ledger.resume({bucket: entry.evidence for bucket, entry in earlier.items()})
+        self.extended = {bucket for bucket, entry in earlier.items() if entry.was_ever_finished}
         self.ledger.count(tried)
         # Only a limit brings a plain list here, and it may prove not to bind.
         self.is_needed = self.ledger.is_guided or self.budget_s < math.inf or bool(earlier)
         self._listed = listed
+        self.budget_s *= self._share()
+        self.deadline = Deadline(self.budget_s - (now_s() - started_s))
         self.rules = Rules(self.ledger.is_guided, self.budget_s)
         self._compile_s = 0.0  # for a winner: on the other ranks, or for the sizes that it is checked at
         self.has_news = self.is_finished = self._makes_way = False
@@ -126,6 +130,15 @@ class Exploration:
                 self.opened[opened.bucket] = opened
                 self._offers[opened.bucket] = Offer(opened.timed_by, self._participant.evaluator.listing)
 
+    def _share(self) -> float:
+        """Of the budget. A list ends by itself, but a guided search could keep others waiting for many runs."""
+        if not self.ledger.is_guided or self.budget_s == math.inf:
+            return 1.0
+        own = {self._participant.lookup_key(bucket) for bucket in self.opened}
+        later = map(self._participant.lookup_key, self.later)
+        waiting = {*later, *self._participant.scope.waiting(self._participant.call.environment)} - own
+        return min(max(len(own) / (len(own) + len(waiting)), _GUIDED_SHARES[0]), _GUIDED_SHARES[1])
+
     def _first_candidates(self) -> list[Candidate]:
         participant, opened = self._participant, self.opened.values()
         previous = [info.previous for own in opened for info in own.infos.values() if info.previous]
@@ -147,7 +160,7 @@ class Exploration:
             return math.inf
         needed_s = sum(self.least_race_s(bucket) + self.check_s(bucket) for bucket in self.opened)
         least_s, most_s = (share * self.budget_s for share in _FINALS_SHARES)
-        return self.coordinator.deadline.left_s - min(max(needed_s, least_s), most_s)
+        return self.deadline.left_s - min(max(needed_s, least_s), most_s)
 
     def _take(self, count: int, each_s: float) -> Work:
         """Until something has been learnt, there is always time for one, or a rerun might never get further."""
@@ -156,7 +169,7 @@ class Exploration:
         return self.ledger.take(count)
 
     def _has_tried_a_rival(self) -> bool:
-        return self.has_news or self.coordinator.deadline.passed()
+        return self.has_news or self.deadline.passed()
 
     def _tell(self, looks: list[Look], rank: int | None = None) -> None:
         self.ledger.tell(looks, rank)
@@ -169,12 +182,12 @@ class Exploration:
                 self._compile_s = question.launch_s or self._compile_s
             elif question.shares_kernels:
                 self._compile_s = 0.0
-            is_early = self.coordinator.deadline.left_s >= _LATECOMERS_SHARE * self.budget_s
+            is_early = self.deadline.left_s >= _LATECOMERS_SHARE * self.budget_s
             self._makes_way |= question.is_awaited and is_early
             work = {} if self._error else self._take(question.wanted, question.launch_s)
         except Exception as error:  # of a space's `where`, perhaps on the thread that answers
             self._error, work = error, {}
-        left_s = self._left_s() if self._has_tried_a_rival() else self.coordinator.deadline.left_s
+        left_s = self._left_s() if self._has_tried_a_rival() else self.deadline.left_s
         is_over = self._makes_way or self._error is not None
         return Answer(work, 0 if is_over else left_s, dict(self.ledger.best_us), self.ledger.has_stalled)
 
@@ -197,7 +210,7 @@ class Exploration:
         if isinstance(timed_by := self.reopen(bucket, batch), Failure):
             return dict.fromkeys(batch, timed_by)
         lockstep = self._participant.lockstep
-        race = GroupRace(self._group, self.coordinator.deadline, lockstep=lockstep)
+        race = GroupRace(self._group, self.deadline, lockstep=lockstep)
         race.enter(timed_by, whatever_it_takes=True)
         times_us, known_us = race.look_at(list(timed_by)), self.ledger.best_us.get(bucket, math.inf)
         best_us = min([known_us, *times_us.values()])
@@ -215,12 +228,12 @@ class Exploration:
         return {c: race.failures.get(c) or times_us.get(c, unlisted) for c in batch}
 
 
-def _earlier(participant: Participant, bucket: Bucket) -> Evidence | None:
+def _earlier(participant: Participant, bucket: Bucket) -> Entry | None:
     """Of a search that can go on. An entry that was tuned among other candidates has been withdrawn by now."""
     entry = participant.scope.state.table.find(participant.lookup_key(bucket))
     if entry is None or participant.scope.settings.retune or not entry.evidence.trials.rows:
         return None
-    return entry.evidence
+    return entry
 
 
 def _earlier_looks(participant: Participant) -> list[Look]:

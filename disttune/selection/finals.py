@@ -28,7 +28,7 @@ def decide_each(exploration: Exploration) -> Iterator[Bucket]:
     if exploration.rules.is_guided:  # its checks have seen few candidates, and shouldn't bind the last one
         coordinator.rank_group.ask_all(Participant.close)
     grace_s = _GRACE * exploration.budget_s
-    last = Deadline(max(coordinator.deadline.left_s, 0) + grace_s)
+    last = Deadline(max(exploration.deadline.left_s, 0) + grace_s)
     shares = {bucket: exploration.least_race_s(bucket) for bucket in buckets}
     even = sum(shares.values()) / len(buckets) or 1.0
     started_s = min(opened.started for opened in exploration.opened.values())
@@ -41,7 +41,7 @@ def decide_each(exploration: Exploration) -> Iterator[Bucket]:
         # A run that has only races left finishes some, where equal shares might never finish any.
         later = [b for b in buckets[position + 1 :] if exploration.has_news or not exploration.ledger.ranking(b)]
         share = (shares[bucket] + even) / sum(shares[b] + even for b in (bucket, *later))
-        for_races_s = coordinator.deadline.left_s - sum(map(exploration.check_s, (bucket, *later)))
+        for_races_s = exploration.deadline.left_s - sum(map(exploration.check_s, (bucket, *later)))
         limit_s = max(share * for_races_s, min(shares[bucket], share * last.left_s))
         _decide(exploration, bucket, Deadline(limit_s), each_s)
 
@@ -104,6 +104,8 @@ def _notes(exploration: Exploration, bucket: Bucket, *, is_complete: bool) -> di
         notes["listed"] = None
     if ledger.is_at_limit:
         notes["max_trials"] = exploration.coordinator.participant.scope.settings.max_trials
+    if not is_complete and bucket in exploration.extended:
+        notes["extends"] = True
     if ledger.is_guided or not is_complete:
         notes["trials"] = pack(ledger.trials(bucket, will_go_on=not is_complete))
     return notes

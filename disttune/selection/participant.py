@@ -63,7 +63,7 @@ class Participant(Member[BucketEvaluator]):
         if pinned is not None and self.lockstep:
             return pinned
         # The measured pick comes first: a rank with a pin measures too if another of its group has none.
-        if entry is not None and self.scope.is_settled(lookup_key, entry, self.rounding):
+        if entry is not None and not entry.evidence.no_pick and self.scope.is_settled(lookup_key, entry, self.rounding):
             return self.call.picked_in(entry)
         return "given up" if lookup_key in self.scope.given_up else pinned and "pinned"
 
@@ -72,7 +72,7 @@ class Participant(Member[BucketEvaluator]):
 
     def served_picks(self, buckets: Sequence[Bucket]) -> list[Candidate | None]:
         entries = (self._state.table.find(self.lookup_key(bucket)) for bucket in buckets)
-        return [entry and self.call.picked_in(entry) for entry in entries]
+        return list(map(self._pick_in, entries))
 
     def check_alone(self, bucket: Bucket) -> None:
         """Settle a loaded entry if it was tuned among today's candidates and its pick still matches the default."""
@@ -160,7 +160,7 @@ class Participant(Member[BucketEvaluator]):
             self._withdraw(previous)
         if held is not None and not self._was_tuned_among(held, listing):
             held = None
-        picks = (entry and self.call.picked_in(entry) for entry in (held, previous))
+        picks = map(self._pick_in, (held, previous))
         tuned_at_us = previous.tuned_at_us if previous else 0
         pinned = self._pins.check(lookup_key, self.space.profile(bucket), evaluator)
         return BucketInfo(
@@ -221,7 +221,7 @@ class Participant(Member[BucketEvaluator]):
         if keeps_own:
             self.keep()
             return self.scope.take_inner_entries()
-        launched = self._launched_by(outcome.winner)
+        launched = {} if outcome.evidence.no_pick else self._launched_by(outcome.winner)
         self.close()
         key, environment, group_size = self._lookup_key
         entry = Entry(
@@ -235,8 +235,9 @@ class Participant(Member[BucketEvaluator]):
         if journals:
             self.scope.session.journal([entry])
         self._settle(entry, tuned=True)
-        self._stats.tuned += 1
-        self._report(outcome)
+        if not outcome.evidence.no_pick:
+            self._stats.tuned += 1
+            self._report(outcome)
         return self.scope.take_inner_entries()
 
     def adopt(self, entries: list[Entry]) -> None:
@@ -250,7 +251,8 @@ class Participant(Member[BucketEvaluator]):
         self.close()
         self.scope.given_up.update(map(self.lookup_key, buckets))
         for bucket in drop:
-            self._state.table.drop(self.lookup_key(bucket))
+            if self._pick_in(self._state.table.find(lookup_key := self.lookup_key(bucket))):
+                self._state.table.drop(lookup_key)
         self._stats.untuned += len(buckets)
         self._stats.failures += failures
         self.scope.session.summary.untuned[self.call.op] = reason
@@ -270,6 +272,9 @@ class Participant(Member[BucketEvaluator]):
             self._stats.samples += evaluator.samples
             with contextlib.suppress(*((Exception,) if quietly else ())):
                 evaluator.close()
+
+    def _pick_in(self, entry: Entry | None) -> Candidate | None:
+        return None if entry is None or entry.evidence.no_pick else self.call.picked_in(entry)
 
     def _launched_by(self, pick: Candidate) -> kernels.Launched:
         return self._evaluator.launched_by(pick) if self._evaluator is not None and kernels.is_recording() else {}

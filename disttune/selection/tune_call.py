@@ -1,6 +1,7 @@
 """The whole tuning of one call, in six phases. docs/internals.md walks through it."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 
@@ -136,6 +137,9 @@ def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
     progress = state.progress if len(state.ops_in_progress) == 1 else no_progress  # not for an op inside a tactic
     coordinator.adopt_from_earlier_stages(buckets)
     earlier = {bucket: participant.entry_at(participant.lookup_key(bucket)) for bucket in buckets}
+    if coordinator.deadline.left_s < math.inf:  # those that the last run didn't get to come first
+        ages = {bucket: entry.tuned_at_us for bucket, entry in earlier.items() if entry and not entry.complete}
+        buckets = sorted(buckets, key=lambda bucket: ages.get(bucket, 0))
     try:
         for bucket in _tune_buckets(coordinator, buckets):
             progress(call.op, buckets.index(bucket), len(buckets))

@@ -155,6 +155,8 @@ class Resolver:
     def _measured_pick(self, entry: Entry, lookup: Lookup, space: BucketSpace, question: _Question) -> tuple[int, Any]:
         runners, identities, call, config, group, _ = question
         traits = traits_of(runners[0])
+        if entry.evidence.no_pick:
+            raise UnusablePick("the budget ran out before any candidate had worked: tune it again")
         if is_unchecked(entry, config):
             raise UnusablePick("its pick was never checked against the default: tune it again")
         if entry.runner_versions != versions_of(runners, identities):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from disttune.cache.miss_file import LoggedMiss
 from disttune.measure.budget import Budget
+from disttune.serving.call import LookupKey
 from disttune.serving.table import EntryTable
 from disttune.session.summary import RunSummary
 
@@ -42,6 +43,9 @@ class MissedBuckets:
                 self._open[self.misses[place].key.op].pop(place, None)
         if news:
             self._tell(news)
+
+    def open_keys(self) -> list[LookupKey]:
+        return [miss[:3] for of_op in self._open.values() for miss in of_op.values()]
 
     def count_ahead(self, calls: int, device: str, table: EntryTable) -> int:
         """The misses with more `calls` that a later call of the program may yet tune."""

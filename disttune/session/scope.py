@@ -4,10 +4,11 @@ import contextlib
 import time
 from collections.abc import Hashable
 
-from disttune.cache import Entry
+from disttune.cache import Entry, Environment
 from disttune.log import Notices
 from disttune.measure.budget import Budget
 from disttune.serving.call import Candidate, LookupKey
+from disttune.serving.table import lookup_key_of
 from disttune.session.session import Session
 from disttune.session.settings import Settings
 from disttune.session.state import TunerState
@@ -48,6 +49,13 @@ class Scope:
         return self._settled.get(lookup_key) == entry.tuning_id and (
             entry.complete or entry.tuning_id in self._unfinished
         )
+
+    def waiting(self, environment: Environment) -> set[LookupKey]:
+        """Buckets that this block may yet be asked for: unfinished searches, and the logged misses."""
+        entries = (e for e in self.state.table.all() if not e.complete and e.evidence.trials.rows)
+        keys = {*map(lookup_key_of, entries), *(self.state.missed.open_keys() if self.state.missed else ())}
+        keys -= {*self._settled, *self.given_up}
+        return {key for key in keys if key[1] == environment and self.tunes(key[0].op)}
 
     def settle(self, lookup_key: LookupKey, entry: Entry, *, tuned: bool) -> None:
         self._settled[lookup_key] = entry.tuning_id

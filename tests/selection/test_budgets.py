@@ -2,10 +2,10 @@
 
 import pytest
 
-from disttune import autotune
+from disttune import Space, autotune
 from disttune.search.space import listed
-from tests.selection.spaces import LARGE, Searched, best, time_us
-from tests.tuner.scripted import Clock, by_rows, entries, pick, restart, rows
+from tests.selection.spaces import LARGE, PARAMETERS, Searched, best, time_us
+from tests.tuner.scripted import Clock, by_rows, entries, pick, restart, rows, stats, stored, warnings_in
 
 pytestmark = pytest.mark.usefixtures("scripted")
 
@@ -80,3 +80,54 @@ def test_retune_starts_over(path):
     run(first := Searched(list(range(100)), compile_s=0.1, cost=lambda *_: 300), 2, path, None)
     run(again := Searched(list(range(100)), compile_s=0.1, cost=lambda *_: 300), 2, path, None, retune=True)
     assert first.tried == again.tried
+
+
+def test_a_higher_limit_goes_on_over_runs_that_the_budget_cuts_short(path):
+    run(Searched(with_fallback(LARGE)), None, path, max_trials=20)
+    totals = [20]
+    for _ in range(2):
+        run(Searched(with_fallback(LARGE), compile_s=0.1), 3, path, max_trials=200)
+        totals.append(min(entry["evidence"]["trials"]["total"] for entry in stored(path)))
+    assert totals[0] < totals[1] < totals[2] and not any(entry["complete"] for entry in stored(path))
+
+
+def test_reruns_get_past_candidates_that_all_fail(path, caplog):
+    def body(inputs, tactic):
+        if tactic < 25:
+            raise RuntimeError("out of resources")
+        return inputs[0] + 1
+
+    def runner():
+        return Searched(list(range(30)), body, compile_s=0.1, cost=lambda tactic, size: 3000 - 90 * tactic)
+
+    run(runner(), 1, path)
+    assert "'op' is left untuned, because the budget ran out" in warnings_in(caplog) and stats().tuned == 0
+    restart()
+    with autotune(False, path, strict=True), pytest.raises(RuntimeError, match="before any candidate had worked"):
+        pick(runner(), config=CONFIG)
+    for _ in range(6):
+        run(runner(), 1, path)
+    assert [entry.tactic for entry in entries()] == [29] * 3
+
+
+def test_a_search_of_a_huge_space_leaves_time_for_later_ops(path):
+    huge = Space(PARAMETERS | {"other": range(10_000)})
+    for _ in range(3):
+        restart()
+        started_ns, runners = Clock.now_ns, {op: Searched([-1, huge], compile_s=0.1) for op in "abc"}
+        with autotune(cache_path=path, budget_s=6):
+            for op, runner in runners.items():
+                pick(runner, config=CONFIG, op=op)
+        assert 5.4 < (Clock.now_ns - started_ns) / 1e9 < 6.6
+    assert all(len(runner.tried) > 12 for runner in runners.values())
+    assert [len(entries(op)) for op in runners] == [3] * 3
+
+
+def test_buckets_that_a_run_didnt_reach_come_first_in_the_next(path):
+    def slowly_listed(size):
+        Clock.spend(1e5)
+        return [-1, LARGE]
+
+    for _ in range(6):
+        run(Searched(slowly_listed, compile_s=0.1), 2, path, by_rows(tuple(2**n for n in range(8))))
+    assert len(entries()) == 8

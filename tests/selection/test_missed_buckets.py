@@ -8,6 +8,7 @@ from disttune import AutoTuner, ConstraintSpec, DynamicTensorSpec, TuningConfig,
 from disttune.cache.miss_file import read_misses
 from disttune.serving import miss_writer
 from disttune.session.missed import TUNED, MissedBuckets
+from tests.selection.spaces import LARGE, Searched, time_us
 from tests.tuner.scripted import FAST, SLOW, Clock, Scripted, by_rows, entries, pick, restart, rows
 
 CONFIG = by_rows((1, 2))
@@ -157,3 +158,9 @@ def test_a_budget_is_kept_for_a_more_frequent_miss_of_an_op_that_is_called_later
     assert reasons[:2] == [None, None] and reasons[-1] == "the budget ran out"
     assert [entry.complete for entry in entries("late") if entry.key.shapes == ((64, 4),)] == [True]
     assert tuned("early")[0] == 8
+
+
+def test_a_guided_search_leaves_time_for_the_less_frequent_misses(cycle):
+    runner = Searched([-1, LARGE], cost=lambda point, size: 100 * time_us(point))
+    assert cycle(calls(8, 8, 8, 16, 16, 32, runner=runner), calls(2, runner=runner), budget_s=6) == [None] * 3
+    assert all(entry.evidence.tried > 10 for entry in entries() if entry.key.shapes[0][0] > 2)

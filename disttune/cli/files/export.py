@@ -48,6 +48,8 @@ def _entries(stored: Stored, options: argparse.Namespace) -> list[Entry]:
     entries = [as_served(entry, stored) for entry in stored.entries if entry.key.op in ops]
     if not entries:
         raise UsageError(f"{options.cache} has no entries{''.join(f' for {op}, only pins' for op in ops)}")
+    if not (entries := [entry for entry in entries if entry.pin or not entry.evidence.no_pick]):
+        raise UsageError("the op has no picks yet, as the budget ran out before any candidate had worked")
     by_device = _grouped(entries, lambda entry: rows.environment_text(entry.environment))
     return by_device[_one_of(list(by_device), options.device, "device")]
 

@@ -73,7 +73,7 @@ def _cause(dropped: Entry, kept: Entry | None) -> str:
         return "a tie, broken by their text"
     if kept is not None and kept.tuned_at_us > dropped.tuned_at_us:
         return "older"
-    if kept is not None and kept.complete and not dropped.complete:
+    if kept is not None and kept.was_ever_finished and not dropped.was_ever_finished:
         return "unfinished"
     return "another part of its collective tuning is replaced or missing"
 
