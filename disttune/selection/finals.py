@@ -50,6 +50,7 @@ def _decide(exploration: Exploration, bucket: Bucket, deadline: Deadline, explor
     coordinator, ledger = exploration.coordinator, exploration.ledger
     opened = exploration.opened[bucket]._replace(started=now_s() - explored_s)
     ranking, times_us = ledger.ranking(bucket), dict(ledger.times_us[bucket])
+    previous, is_cut_short = {info.previous for info in opened.infos.values()}, False
     while True:
         finalists = _finalists(exploration, bucket, ranking, deadline)
         if isinstance(timed_by := exploration.reopen(bucket, finalists), Failure):
@@ -67,9 +68,12 @@ def _decide(exploration: Exploration, bucket: Bucket, deadline: Deadline, explor
         if not dropped or next_us >= (math.inf if winner is None else times_us.get(winner, math.inf)):
             break
         if deadline.passed():
-            race.complete = False
-            break
-    race.complete &= exploration.is_finished
+            is_cut_short = True
+            # However late it is, a rerun doesn't give up an earlier pick for the default without a race.
+            ranking = [c for c in ranking if c in previous and c not in race.tried and not c.is_fallback]
+            if not ranking or (winner is not None and not winner.is_fallback):
+                break
+    race.complete &= exploration.is_finished and not is_cut_short
     failures = _sample_of(ledger.failures[bucket]) if ledger.is_guided else ledger.failures[bucket]
     notes = _notes(exploration, bucket, is_complete=race.complete)
     coordinator.conclude(opened, Search(search.acceptance, failures, ledger.tried_in(bucket), notes), winner)

@@ -5,7 +5,7 @@ import pytest
 from disttune import Space, autotune
 from disttune.search.space import listed
 from tests.selection.spaces import LARGE, PARAMETERS, Searched, best, time_us
-from tests.tuner.scripted import Clock, by_rows, entries, pick, restart, rows, stats, stored, warnings_in
+from tests.tuner.scripted import Clock, by_rows, entries, failures, pick, restart, rows, stats, stored, warnings_in
 
 pytestmark = pytest.mark.usefixtures("scripted")
 
@@ -131,3 +131,16 @@ def test_buckets_that_a_run_didnt_reach_come_first_in_the_next(path):
     for _ in range(6):
         run(Searched(slowly_listed, compile_s=0.1), 2, path, by_rows(tuple(2**n for n in range(8))))
     assert len(entries()) == 8
+
+
+def test_a_rerun_keeps_the_earlier_pick_if_all_its_finalists_fail_their_last_check(path):
+    def body(inputs, tactic):
+        is_wrong = tactic >= 12 and len(inputs[0]) == 3
+        Clock.spend(1e5 * is_wrong)
+        return inputs[0] + 1 + is_wrong
+
+    for _ in range(2):
+        runner = Searched([-1, *range(60)], body, 0.1, lambda tactic, size: 300 if tactic >= 12 else 600 + tactic)
+        run(runner, 1.2, path, by_rows((4,)))
+        assert [entry.tactic for entry in entries()] == [0]
+    assert failures()
