@@ -81,10 +81,8 @@ def own_hash(runner: Runner) -> Any:
 
 
 def is_named_by_extras(runner: Runner) -> bool:
-    """FlashInfer's runners that define both put all their settings in the extras, and add their shard to the hash."""
-    kind = type(runner)
-    has_extras = kind.get_cache_key_extras is not _module.TunableRunner.get_cache_key_extras
-    return has_extras and own_hash(runner) is not None and kind.__module__.startswith("flashinfer.")
+    """The hash of these is their extras and their shard. Other runners hash settings that their extras lack."""
+    return getattr(own_hash(runner), "__module__", None) == "flashinfer.fused_moe.runners"
 
 
 def is_runner(value: Any) -> bool:

@@ -32,6 +32,16 @@ class _Hashed(str):
     """What `hash` or `id` was given."""
 
 
+class _FirstShard:
+    """A runner as its `__hash__` reads it on the first rank."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.__runner = runner
+
+    def __getattr__(self, name: str) -> Any:
+        return 0 if name in _SHARD else getattr(self.__runner, name)
+
+
 def op_name(custom_op: str) -> str:
     return PREFIX + custom_op.removeprefix("flashinfer::")
 
@@ -46,8 +56,9 @@ def name_of(runner: Runner, inputs: Any) -> tuple[tuple[str, Any], ...]:
 
 def _settings(runner: Runner) -> list[tuple[str, Any]]:
     if isinstance(method := internals.own_hash(runner), types.FunctionType):
+        unsharded = runner if _SHARD.isdisjoint(method.__code__.co_names) else _FirstShard(runner)
         with contextlib.suppress(Exception):  # it may do arithmetic on a hash
-            if isinstance(hashed := _describing(method)(runner), _Hashed):
+            if isinstance(hashed := _describing(method)(unsharded), _Hashed):
                 return [("its hash", str(hashed))]
     return _attributes(runner)
 

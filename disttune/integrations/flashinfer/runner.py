@@ -4,19 +4,22 @@ import contextlib
 import copy
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from disttune.cache import encode_tactic
 from disttune.integrations.flashinfer import internals
-from disttune.integrations.flashinfer.internals import Config, Profile, Runner, Shapes, Tuner
+from disttune.integrations.flashinfer.internals import Profile, Runner, Shapes
 from disttune.serving.environment import device_of
 from disttune.spec import FALLBACK, OptimizationProfile, TunableRunner, TuningConfig
 from disttune.spec.inputs import build_inputs
 from disttune.spec.traits import Traits
 from disttune.verify.guard import Arguments, InputGuard
 from disttune.verify.scope import apart_from_caller
+
+if TYPE_CHECKING:
+    from disttune.integrations.flashinfer.request import Request
 
 Name = tuple[tuple[str, Any], ...]
 
@@ -30,20 +33,12 @@ class _Built(NamedTuple):
 
 
 class Trials:
-    """What the runners of one call share while it is tuned. `after` is as in `Request`."""
+    """What the runners of one call share while it is tuned."""
 
-    def __init__(
-        self,
-        tuner: Tuner,
-        op: str,
-        runners: Sequence[Runner],
-        config: Config,
-        inputs: Sequence[Any],
-        kwargs: dict[str, Any],
-        after: tuple[Any, ...] | None,
-    ) -> None:
-        self.tuner, self.op, self.kwargs, self.after = tuner, op, kwargs, after
-        self.default_runner = runners[0]
+    def __init__(self, request: "Request", kwargs: dict[str, Any]) -> None:
+        tuner, config, inputs = request.tuner, request.config, request.inputs
+        self.tuner, self.op, self.kwargs, self.after = tuner, request.op, kwargs, request.after
+        self.default_runner = request.runners[0]
         self.profiles = internals.profiles(tuner, config, inputs)
         self.lists_by_ranking = False  # a runner's `get_valid_tactics` tunes its parts
         self.unstorable: str | None = None
@@ -58,10 +53,10 @@ class Trials:
             {to_bucket(size): size for size in sorted(axis, key=lambda size: (to_bucket(size) == size, size))}
             for to_bucket, axis in zip(self._maps, axes, strict=True)
         ]
-        self._own_sizes = self._sizes(internals.shapes_of(tuner, inputs))
+        self._own_sizes = self._sizes(request.shapes)
         for size, timed_at, to_bucket in zip(self._own_sizes, self._timed_at, self._maps, strict=True):
             timed_at.setdefault(to_bucket(size), size)
-        self.buckets = [tuple(sizes) if after is None else () for sizes in self._timed_at]
+        self.buckets = [tuple(sizes) if self.after is None else () for sizes in self._timed_at]
 
     def options(self) -> dict[str, Any]:
         """For disttune's config. No CUDA graph is kept, since a runner may free the workspace that one has captured."""

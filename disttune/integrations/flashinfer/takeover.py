@@ -15,15 +15,18 @@ import torch
 from disttune.integrations.flashinfer import internals, naming, tuning
 from disttune.integrations.flashinfer.internals import Config, Found, Runner, Shapes, Tuner, original
 from disttune.integrations.flashinfer.request import Request, site_of, stored
+from disttune.integrations.flashinfer.runner import Trials
 from disttune.serving.lookup import Lookup
 from disttune.serving.memo import remember
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
+from disttune.verify.verifier import VerificationError
 
 _COLLECTIVE = "%r is left to FlashInfer's tuner, because its kernels communicate"
 _NO_TENSOR = "%r is left to FlashInfer's tuner, because a size that varies isn't a tensor's"
 _OUTSIDE = "%r has no pick for a call outside flashinfer.autotune(), and only calls inside that are tuned"
 _DISPUTED = "FlashInfer's process group has no common pick for %r, so its own tuner chooses"
+_UNCHECKED = "%r is left to FlashInfer's tuner where its tactics can't be checked: "
 _DEFAULT: Found = True, 0, FALLBACK, None
 
 
@@ -36,6 +39,9 @@ _thread = _Thread()
 _settled: dict[Hashable, weakref.ref[Any]] = {}  # calls with nothing left to do, and the block in which that holds
 _given_up: set[Hashable] = set()  # buckets that a tuning has left without a pick
 _disputed: set[Hashable] = set()  # buckets for which the ranks of FlashInfer's group had no one pick
+_communicating: set[tuple[str, type]] = (
+    set()
+)  # ops and their runners' classes, whose default has tried to reach another rank
 
 
 def patch() -> internals.Patch:
@@ -53,8 +59,10 @@ def choose_one(
         tunes = request.site.tuning_scope() is not None
         if self.is_tuning_mode:
             _settle(request, kwargs)
+            if _communicates(custom_op, runners):
+                return choose_one(self, custom_op, runners, tuning_config, inputs, **kwargs)
         lookup = _usable(request, request.shapes)
-        if lookup.has_pick or self.is_tuning_mode or not tunes:
+        if lookup.miss is None or self.is_tuning_mode or not tunes:
             request.site.count(lookup)
         else:
             request.site.warn("outside", _OUTSIDE)
@@ -108,11 +116,11 @@ def search_cache(
             return original.search_cache(self, custom_op, runners, input_shapes, tuning_config, inputs, **options)
         if (lookup := _usable(request, input_shapes, options.get("validation_profile"))).has_pick:
             return True, lookup.runner_index, lookup.tactic, None
-        if has_tuned:  # FlashInfer's tuner would ignore the budget, and check nothing
-            _given_up.add(_place(request, input_shapes))
-            return _DEFAULT
-        if _given_up and _place(request, input_shapes) in _given_up:  # an op may raise if it misses after tuning
-            return _DEFAULT
+        if not _why_unchecked(lookup):
+            if has_tuned:  # FlashInfer's tuner would ignore the budget, and check nothing
+                _given_up.add(_place(request, input_shapes))
+            if _given_up and _place(request, input_shapes) in _given_up:  # an op may raise if it misses after tuning
+                return _DEFAULT
         found = original.search_cache(self, custom_op, runners, input_shapes, tuning_config, inputs, **options)
         # Its key holds less than ours, so that pick was checked for another call.
         return _DEFAULT if internals.was_published(found) else found
@@ -131,8 +139,9 @@ def discard(
 ) -> None:
     """With a group, every rank comes here if any lacks the others' pick. What the group then chooses must stand."""
     if internals.has_group() and (request := _request_in_progress(op, runners, inputs)) is not None:
+        had_pick = _usable(request, shapes).has_pick
         _disputed.add(_place(request, shapes))
-        if request.look_up(shapes).has_pick:  # or it is a miss, and has been said
+        if had_pick:  # or its lack has been said
             request.site.warn("disputed", _DISPUTED)
     original.discard(self, op, runners, shapes, config, inputs, **options)
 
@@ -143,13 +152,17 @@ def _is_ours(tuner: Tuner, op: str, runners: Sequence[Runner], config: Config, i
     site, scope = site_of(naming.op_name(op)), AutoTuner.get().scopes.innermost()
     if scope is not None and site.op in scope.settings.skip_ops:
         return False
-    if any(map(internals.is_collective, runners)):
+    if _communicates(op, runners):
         site.warn("collective", _COLLECTIVE)
     elif internals.varying_dims(config, inputs) is None:
         site.warn("no tensor", _NO_TENSOR)
     else:
         return True
     return False
+
+
+def _communicates(op: str, runners: Sequence[Runner]) -> bool:
+    return (op, type(runners[0])) in _communicating or any(map(internals.is_collective, runners))
 
 
 def _request_in_progress(op: str, runners: Sequence[Runner], inputs: Any) -> Request | None:
@@ -167,10 +180,23 @@ def _is_disputed(request: Request, shapes: Shapes) -> bool:
     return bool(_disputed) and _place(request, shapes) in _disputed
 
 
+def _why_unchecked(lookup: Lookup) -> str:
+    """Why the bucket's entry leaves it to FlashInfer. A pin holds, as does the default once a tactic was wrong."""
+    if (entry := lookup.entry) is None or not entry.evidence.kept_default:
+        return ""
+    is_pinned = any(map(AutoTuner.get().state.table.pins.find, lookup.lookup_keys)) and not lookup.refuses_pin
+    has_wrong = any(failure.kind == VerificationError.__name__ for failure in entry.evidence.failures)
+    return "" if is_pinned or has_wrong else entry.evidence.unverified_because
+
+
 def _usable(request: Request, shapes: Shapes, profile: Any = None) -> Lookup:
+    """What is left to FlashInfer's tuner has no pick, and isn't a miss."""
     lookup = request.look_up(tuple(map(tuple, shapes)))
     if not lookup.has_pick:
         return lookup
+    if cause := _why_unchecked(lookup):
+        request.site.warn("unchecked", _UNCHECKED + cause.replace("%", "%%"))
+        return dataclasses.replace(lookup, has_pick=False)
     if _is_disputed(request, shapes):
         reason = "the ranks of FlashInfer's process group had different picks"
     elif (lookup.runner_index, lookup.tactic) == (0, FALLBACK) or internals.accepts(
@@ -194,7 +220,10 @@ def _settle(request: Request, kwargs: dict[str, Any]) -> None:
         return
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return
-    trials = tuning.trials_for(request, kwargs)
+    trials = Trials(request, kwargs)
+    if tunes is not None and tuning.communicates(request, trials):
+        _communicating.add((request.op, type(request.runners[0])))
+        return
     is_settled = tunes is None or tuning.tune(request, trials, tunes)
     if request.after is None and not tuning.is_nested():
         tuning.hand_over(request, trials, has_tuned=tunes is not None)
@@ -214,9 +243,13 @@ def _ranked(
     while len(ranked) < k:
         request = Request(tuner, op, runners, config, inputs, tuple(ranked))
         _settle(request, kwargs)
+        if _communicates(op, runners):
+            return None
         lookup = _usable(request, request.shapes)
         if not ranked:
             request.site.count(lookup)
+            if _why_unchecked(lookup) and not (internals.has_group() or tuning.is_nested()):
+                return None
         if not lookup.has_pick or lookup.tactic == FALLBACK:
             return ranked or ([FALLBACK] if tunes or lookup.has_pick else None)
         ranked.append(lookup.tactic)

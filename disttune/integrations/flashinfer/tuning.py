@@ -1,14 +1,13 @@
 """What a call does in FlashInfer's tuning mode: its buckets are tuned, prepared, and handed to FlashInfer's cache."""
 
 import contextlib
-import os
 import threading
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 from disttune.comm import DistributedError
-from disttune.comm.traffic import communication_barred
+from disttune.comm.traffic import communication_barred, has_other_ranks
 from disttune.integrations.flashinfer import internals
 from disttune.integrations.flashinfer.request import Request
 from disttune.integrations.flashinfer.runner import Trials
@@ -17,8 +16,6 @@ from disttune.session.scope import Scope
 from disttune.spec import FALLBACK
 from disttune.tuner import AutoTuner
 from disttune.verify.state import CannotRestoreError
-
-UNCHECKED_VARIABLE = "DISTTUNE_UNCHECKED"
 
 
 class _Thread(threading.local):
@@ -38,17 +35,13 @@ def note_ranking() -> None:
         _thread.outer.lists_by_ranking = True
 
 
-def trials_for(request: Request, kwargs: dict[str, Any]) -> Trials:
-    return Trials(request.tuner, request.op, request.runners, request.config, request.inputs, kwargs, request.after)
-
-
 def tune(request: Request, trials: Trials, scope: Scope) -> bool:
     """Returns whether the same call can skip this from now on."""
     outer, chooser = _thread.outer, AutoTuner.get().chooser
     # A runner builds its tactics from a shortlist, and those are checked as a whole.
     is_shortlist = outer is not None and request.after is not None
-    unchecked = [name.strip() for name in os.environ.get(UNCHECKED_VARIABLE, "").split(",")]
-    call = request.call(trials, checks=not (is_shortlist or request.site.op in unchecked))
+    call = request.call(trials, checks=not is_shortlist)
+    scope.notices.said(("unverified", request.site.op))  # the takeover says what becomes of such a bucket
     _thread.outer = trials
     try:
         with chooser.turn(call) as has_turn:
@@ -63,6 +56,26 @@ def tune(request: Request, trials: Trials, scope: Scope) -> bool:
             "unstorable", f"%r has tactics that can't be stored, and so aren't tried: {trials.unstorable}"
         )
     return is_settled
+
+
+def communicates(request: Request, trials: Trials) -> bool:
+    """Whether the default does. Every rank finds that alike, whatever its budget, and nothing is sent."""
+    if is_nested() or not trials.profiles or not has_other_ranks():
+        return False
+    runner, profile = request.runners[0], trials.profiles[0]
+    _thread.outer = trials
+    try:
+        with AutoTuner.get().chooser.turn(request.call(trials)) as has_turn, communication_barred() as barred:
+            if has_turn:
+                with _failures_ignored(), trials.undone(request.inputs, trials.kwargs):
+                    inputs = trials.build(profile)
+                    if internals.needs_preparation(runner):
+                        internals.prepare(runner, inputs, [FALLBACK], profile, trials.kwargs)
+                    with internals.measuring():
+                        runner(inputs, tactic=FALLBACK, **trials.kwargs)
+            return barred.attempt is not None
+    finally:
+        _thread.outer = None
 
 
 def hand_over(request: Request, trials: Trials, *, has_tuned: bool) -> None:
@@ -107,14 +120,19 @@ def _compile_ahead(request: Request, trials: Trials) -> None:
 
 def _rank_parts(request: Request, trials: Trials) -> None:
     """Inside the op's own tuning each rank would rank them alone, and the ranks would list different tactics."""
+    with _failures_ignored(), trials.undone(request.inputs, trials.kwargs), communication_barred():
+        for profile in trials.profiles:
+            inputs = trials.build(profile)
+            for runner in request.runners:
+                runner.get_valid_tactics(inputs, profile)
+            if not trials.lists_by_ranking:
+                return
+
+
+@contextlib.contextmanager
+def _failures_ignored() -> Iterator[None]:
     try:
-        with trials.undone(request.inputs, trials.kwargs), communication_barred():
-            for profile in trials.profiles:
-                inputs = trials.build(profile)
-                for runner in request.runners:
-                    runner.get_valid_tactics(inputs, profile)
-                if not trials.lists_by_ranking:
-                    return
+        yield
     except DistributedError:
         raise
     except Exception:  # the tuning meets it again, and tells all the ranks

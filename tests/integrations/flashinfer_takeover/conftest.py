@@ -10,7 +10,7 @@ def taken_over(monkeypatch):
     from flashinfer.autotuner import AutoTuner
 
     monkeypatch.setattr(AutoTuner, "_instance", None)
-    for name in ("_given_up", "_disputed"):
+    for name in ("_given_up", "_disputed", "_communicating"):
         monkeypatch.setattr(f"disttune.integrations.flashinfer.takeover.{name}", set())
     install()
     yield

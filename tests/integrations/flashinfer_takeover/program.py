@@ -38,10 +38,26 @@ class Experts(fi.TunableRunner):
             torch.mm(x, weight, out=out).add_(tactic == WRONG)
 
 
-class Reducing(Experts):
+class Brief(Experts):
+    def get_valid_tactics(self, inputs, profile):
+        return [0, BEST]
+
+
+class TimingOnly(Brief):
+    def forward(self, inputs, tactic=-1):
+        time.sleep(self.cost(tactic))
+
+
+class Reducing(Brief):
     def forward(self, inputs, tactic=-1):
         super().forward(inputs, tactic)
         dist.all_reduce(inputs[2])
+
+
+class Outer(Brief):
+    def forward(self, inputs, tactic=-1):
+        fi.AutoTuner.get().choose_one("inner", [Brief(self.tp_rank)], fi.TuningConfig(), inputs)
+        super().forward(inputs, tactic)
 
 
 class Staged(Experts):
@@ -66,7 +82,7 @@ def call(name, runner, rows):
     inputs = [torch.randn(rows, 4), torch.randn(4, 4), torch.empty(rows, 4)]
     runner, tactic = fi.AutoTuner.get().choose_one(name, [runner], CONFIG, inputs)
     runner(inputs, tactic=tactic)
-    if not isinstance(runner, Reducing):
+    if not isinstance(runner, Brief):
         torch.testing.assert_close(inputs[2], inputs[0] @ inputs[1])
     return tactic
 
@@ -83,13 +99,15 @@ def main(rank):
     report["served"] = [call("moe", Experts(rank), rows) for rows in (3, 13)]
     if dist.is_initialized():
         with fi.autotune():
-            report["reducing"] = call("reducing", Reducing(rank), 16)
+            report["outer"] = call("outer", Outer(rank), 16)
             report["staged"] = call("staged", Staged(rank), 16)
     report["timed by FlashInfer"] = list(no_cuda.own_timings)
     if dist.is_initialized():
         uneven = Uneven(rank)  # FlashInfer's own cache knows it by an address
         with fi.autotune():
             report["uneven"] = [call("uneven", uneven, 16)]
+            report["reducing"] = call("reducing", Reducing(rank), 16)
+            report["unchecked"] = call("unchecked", TimingOnly(rank), 16)
         report["uneven"].append(call("uneven", uneven, 16))
     Path(f"rank{rank}.report").write_text(json.dumps(report))
 

@@ -59,9 +59,11 @@ def test_an_engines_workers_with_flashinfers_own_process_group(tmp_path):
     assert len(reports) == 2
     for report in reports:
         assert len(tactics_timed(report)) < TACTICS, output
-        assert (report["served"], report["staged"], report["reducing"]) == ([BEST, BEST], BEST, -1), output
+        assert (report["served"], report["staged"], report["reducing"]) == ([BEST, BEST], BEST, BEST), output
+        assert report["unchecked"] == report["outer"] == BEST, output
         assert report["timed by FlashInfer"] == []
-    assert "'flashinfer:reducing' is left untuned, because it communicates" in output
+    assert "'flashinfer:reducing' is left to FlashInfer's tuner, because its kernels communicate" in output
+    assert "collective=True" not in output and "no common pick for 'flashinfer:unchecked'" not in output
     # FlashInfer promises its group one tactic, also where the ranks' keys differ.
     assert reports[0]["uneven"] == reports[1]["uneven"] == [0, 0], output
     assert "no common pick for 'flashinfer:uneven'" in output

@@ -12,6 +12,7 @@ import disttune
 from disttune.cache import read_cache
 from disttune.integrations.flashinfer import uninstall
 from disttune.serving.lookup import CacheMissError
+from tests.cli.files.caches import succeed
 from tests.integrations.flashinfer_takeover import no_cuda, package
 from tests.tuner.scripted import FAST, SLOW, Clock
 
@@ -165,21 +166,42 @@ class TimingOnly(Double):
         Clock.spend(self.cost(tactic))
 
 
-def test_an_op_that_cant_be_checked_keeps_its_default(caplog):
-    with tuning():
-        assert choose(TimingOnly()) == choose(TimingOnly()) == -1
-    assert caplog.text.count("keeps its default") == 1 and not no_cuda.own_timings
-    assert not fi.AutoTuner.get().profiling_cache  # which the program may save for runs without disttune
-
-
-def test_unless_the_user_accepts_unchecked_picks(path, monkeypatch):
-    monkeypatch.setenv("DISTTUNE_UNCHECKED", "other, flashinfer:op")
+def test_an_op_that_cant_be_checked_is_left_to_flashinfers_tuner(path, caplog):
     with tuning(path):
-        assert choose(TimingOnly()) == 2
+        assert choose(TimingOnly()) == choose(TimingOnly()) == 2
+    assert choose(TimingOnly()) == 2 and len(no_cuda.own_timings) == 8
+    assert caplog.text.count("'flashinfer:op'") == 1 and "left to FlashInfer's tuner where" in caplog.text
     restart()
-    monkeypatch.delenv("DISTTUNE_UNCHECKED")
     with disttune.autotune(False, cache_path=path, strict=True):
-        assert choose(TimingOnly()) == 2
+        assert choose(TimingOnly()) == -1
+        with fi.autotune():
+            assert choose(TimingOnly()) == 2
+        assert choose(TimingOnly()) == 2 and search([TimingOnly()], arguments()) == (True, 0, 2)
+    restart()
+    succeed("pin", path, "flashinfer:op", "default")
+    with disttune.autotune(False, cache_path=path), fi.autotune():
+        assert choose(TimingOnly()) == -1
+
+
+def test_a_bucket_with_a_wrong_tactic_isnt_left_to_it(path):
+    class Partly(Double):
+        def cost(self, tactic):
+            return 2 * FAST if tactic == 1 else super().cost(tactic)
+
+        def forward(self, inputs, tactic=-1):
+            super().forward(inputs, tactic)
+            inputs[1].add_(tactic == 2)
+            if tactic == 1 and len(inputs[0]) % 2:  # a size that only the check tries
+                raise torch.OutOfMemoryError
+
+    with tuning(path):
+        assert choose(Partly()) == -1
+    assert all(entry.evidence.kept_default for entry in read_cache(path)) and not no_cuda.own_timings
+
+
+def test_a_ranking_that_cant_be_checked_is_left_too():
+    with tuning():
+        assert fi.AutoTuner.get().rank_tactics("op", [TimingOnly()], CONFIG, arguments(), k=2) == [2, 0]
 
 
 def test_a_runner_is_prepared_for_every_size_that_it_runs_and_also_when_served(path):
@@ -302,6 +324,22 @@ def test_a_name_has_no_address_no_shard_and_nothing_that_the_hash_leaves_out():
     for one, other in [(sharded(0), sharded(1)), (OwnHash([1], 10), OwnHash([1], 20))]:
         assert hash(one) != hash(other)
         assert naming.name_of(one, arguments()) == naming.name_of(other, arguments())
+
+
+def test_a_runner_with_extras_is_named_by_all_that_it_hashes_but_its_shard():
+    class Hopper(WithExtras):
+        """As FlashInfer's CuteDslFusedMoESm90Runner, whose number of experts is in no shape and not in its extras."""
+
+        __module__ = "flashinfer.fused_moe.cute_dsl.sm90_tuner"
+
+        def __init__(self, num_experts, local_expert_offset):
+            self.num_experts, self.local_expert_offset = num_experts, local_expert_offset
+
+        def __hash__(self):
+            return hash((self.num_experts, self.local_expert_offset))
+
+    first, second, larger = (naming.name_of(Hopper(*given), arguments()) for given in [(16, 0), (16, 8), (32, 0)])
+    assert first == second != larger
 
 
 def test_a_runner_whose_setting_changes_is_another_runner():
