@@ -29,11 +29,11 @@ class RandomState:
     """A generator is set back only once it is known that trials moved it, and not another thread."""
 
     def __init__(self, device: torch.device) -> None:
+        self._others = OtherThreads()  # first, or a draw of theirs just after the states are read would go unseen
         self._generators = _generators(device)
         self._before = {name: generator.get() for name, generator in self._generators.items()}
         self._undecided = {name: self._generators[name].mark(state) for name, state in self._before.items()}
         self._seeds: dict[str, Any] = {}  # of the generators that trials draw from
-        self._others = OtherThreads()
 
     def attribute(self, repeat: Callable[[], object] | None, *, keeps_stream: bool = False) -> None:
         """After a launch, find out who has drawn. `repeat` launches it again, where a rank may do that by itself.
@@ -63,7 +63,8 @@ class RandomState:
         return {name: now for name, generator, seed in generators if (now := generator.now()) != generator.mark(seed)}
 
     def restore(self) -> None:
-        for name in [*self._seeds, *(() if self._others.have_run() else self._undecided)]:
+        moved = [name for name, mark in self._undecided.items() if self._generators[name].now() != mark]
+        for name in [*self._seeds, *(() if self._others.have_run() else moved)]:
             self._generators[name].set(self._before[name])
 
 

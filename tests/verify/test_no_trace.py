@@ -7,6 +7,7 @@ import gc
 import io
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from disttune import autotune, tunable
+from disttune.verify.randomness import random_state_kept
+from disttune.verify.threads import OtherThreads
 from tests.tuner.scripted import FAST, SLOW, Clock, Scripted, by_rows, entries, tune, warnings_in
 
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -240,6 +243,26 @@ def beside(work):
     finally:
         done.set()
         thread.join()
+
+
+@pytest.mark.parametrize("moment", ["the states are read", "the threads are found idle"])
+def test_a_draw_of_another_thread_stays_drawn_whenever_it_comes(moment, monkeypatch):
+    drawn = []
+
+    def then_a_draw(function):
+        return lambda *args, **kwargs: (function(*args, **kwargs), drawn.append(pool.submit(random.random).result()))[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(random.seed, 1).result()
+        if moment == "the states are read":
+            monkeypatch.setattr(np.random, "get_state", then_a_draw(np.random.get_state))
+        else:
+            monkeypatch.setattr(OtherThreads, "have_run", then_a_draw(lambda _: False))
+        with random_state_kept(torch.device("cpu")):
+            pass
+    drawn.append(random.random())
+    random.seed(1)
+    assert drawn == [random.random() for _ in drawn]
 
 
 @pytest.mark.parametrize("name", DRAWS)
