@@ -46,7 +46,7 @@ class Deferral:
         if participant.strategy is not Strategy.PARALLEL or len(participant.group) == 1:
             return list(range(count))
         comm = participant.scope.session.comm_for(participant.call.config)
-        ranks, owners = sorted(map(comm.processes.index, participant.group)), dict[int, int]()
+        ranks, owners = sorted(comm.rank_of[process] for process in participant.group), dict[int, int]()
         deal(dict.fromkeys(range(count), ranks), owners)
         return [index for index in range(count) if comm.hosts[owners[index]] == comm.hosts[comm.rank]]
 

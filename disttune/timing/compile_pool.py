@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from disttune.timing.claims import try_claim
 from disttune.timing.cores import compile_cores
-from disttune.timing.forks import LONGEST_S, NICENESS, end_manager, fork, fork_detached, leave_program
+from disttune.timing.forks import LONGEST_S, NICENESS, end_manager, fork, start_manager
 
 _POLL_MS = 30
 _MOST_JOBS = 2048  # their numbers fit the smallest pipe
@@ -37,39 +37,29 @@ class CompilePool:
         claim = try_claim(" ".join(["pool", *sorted(job.claim for job in others or urgent)]))
         with theirs, claim or contextlib.nullcontext(), contextlib.suppress(OSError):
             if claim is not None:
-                manage = functools.partial(_manage, theirs, claim, urgent, others[:_MOST_JOBS], set_up)
-                fork_detached(manage)
+                start_manager(functools.partial(_manage, theirs, urgent, others[:_MOST_JOBS]), (theirs, claim), set_up)
 
     def close(self) -> None:
         """Ends what is still running."""
         end_manager(self._link, self._owner)
 
 
-def _manage(
-    link: socket.socket, claim: socket.socket, urgent: Sequence[Job], others: Sequence[Job], set_up: Callable[[], None]
-) -> None:
-    """Its process group holds the workers, and the ptxas and gcc that they start."""
-    os.setpgid(0, 0)
-    try:
-        leave_program(keep={link.fileno(), claim.fileno()})
-        set_up()
-        workers = {fork(functools.partial(_run, job)) for job in urgent}
-        queue, end = os.pipe()
-        os.write(end, b"".join(index.to_bytes(2, "little") for index in range(len(others))))
-        os.set_blocking(queue, False)
-        waiting, ending, cores = select.poll(), select.poll(), compile_cores()
-        waiting.register(queue, select.POLLIN)
-        ending.register(link, select.POLLIN)
-        while workers or waiting.poll(0):
-            for core in cores:
-                if waiting.poll(0) and (slot := try_claim(f"core {core}")) is not None:
-                    with slot:
-                        workers.add(fork(functools.partial(_work, queue, others)))
-            if ending.poll(_POLL_MS):
-                break
-            workers = {pid for pid in workers if os.waitpid(pid, os.WNOHANG)[0] == 0}
-    finally:
-        os.killpg(0, signal.SIGKILL)
+def _manage(link: socket.socket, urgent: Sequence[Job], others: Sequence[Job]) -> None:
+    workers = {fork(functools.partial(_run, job)) for job in urgent}
+    queue, end = os.pipe()
+    os.write(end, b"".join(index.to_bytes(2, "little") for index in range(len(others))))
+    os.set_blocking(queue, False)
+    waiting, ending, cores = select.poll(), select.poll(), compile_cores()
+    waiting.register(queue, select.POLLIN)
+    ending.register(link, select.POLLIN)
+    while workers or waiting.poll(0):
+        for core in cores:
+            if waiting.poll(0) and (slot := try_claim(f"core {core}")) is not None:
+                with slot:
+                    workers.add(fork(functools.partial(_work, queue, others)))
+        if ending.poll(_POLL_MS):
+            break
+        workers = {pid for pid in workers if os.waitpid(pid, os.WNOHANG)[0] == 0}
 
 
 def _work(queue: int, jobs: Sequence[Job]) -> None:

@@ -11,16 +11,11 @@ import queue
 import signal
 import socket
 
-from disttune.timing.forks import LONGEST_S, NICENESS, end_manager, fork, fork_detached, leave_program
+from disttune.timing.forks import LONGEST_S, NICENESS, end_manager, fork, start_manager
 from disttune.triton_internals import compiler as triton_compiler
 from disttune.triton_internals.compiler import Compilation, Recipes
 
 _LENGTH_BYTES = 4
-
-
-def may_fork() -> bool:
-    """Some network drivers forbid it, and their users have switched the background compiling off."""
-    return not os.environ.get("DISTTUNE_NO_OVERLAP")
 
 
 class CompileWorkers:
@@ -37,21 +32,14 @@ class CompileWorkers:
         ends = [end for _, end in pairs]
 
         def manage() -> None:
-            """Its process group holds the workers, and the ptxas that they start."""
-            os.setpgid(0, 0)
-            try:
-                leave_program(keep={end.fileno() for end in (theirs, *ends)})
-                set_up()
-                os.nice(NICENESS)
-                for end in ends:
-                    with end:
-                        fork(functools.partial(_serve, end, [theirs, *ends], self._recipes))
-                theirs.recv(1)
-            finally:
-                os.killpg(0, signal.SIGKILL)
+            os.nice(NICENESS)
+            for end in ends:
+                with end:
+                    fork(functools.partial(_serve, end, [theirs, *ends], self._recipes))
+            theirs.recv(1)
 
         try:
-            fork_detached(manage)
+            start_manager(manage, (theirs, *ends), set_up)
         except OSError:
             self.close()
             raise

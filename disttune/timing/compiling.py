@@ -14,8 +14,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from disttune.timing.claims import claimed
-from disttune.timing.compile_workers import CompileWorkers, may_fork
+from disttune.timing.compile_workers import CompileWorkers
 from disttune.timing.cores import compile_threads
+from disttune.timing.forks import may_fork
 from disttune.timing.messages import warn_once
 from disttune.triton_internals import compiler as triton_compiler
 from disttune.triton_internals.compiler import Compilation

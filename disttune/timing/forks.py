@@ -7,11 +7,16 @@ import os
 import signal
 import socket
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 NICENESS = 10  # the program and its urgent compilations come first, but a busy host must not starve a claim's holder
 LONGEST_S = 100  # a forked process waits for ever on a lock that another thread held
 _ENDING_S = 5.0
+
+
+def may_fork() -> bool:
+    """Some network drivers forbid it, and their users have switched the background compiling off."""
+    return not os.environ.get("DISTTUNE_NO_OVERLAP")
 
 
 def fork(main: Callable[[], object]) -> int:
@@ -26,8 +31,19 @@ def fork(main: Callable[[], object]) -> int:
     return pid
 
 
-def fork_detached(main: Callable[[], object]) -> None:
-    """A grandchild, so that a program which waits for any of its children isn't given this one."""
+def start_manager(manage: Callable[[], object], keep: Iterable[socket.socket], set_up: Callable[[], None]) -> None:
+    """Its process group holds the workers and the ptxas and gcc that they start, and is killed when `manage` ends."""
+
+    def main() -> None:
+        os.setpgid(0, 0)
+        try:
+            _leave_program({each.fileno() for each in keep})
+            set_up()
+            manage()
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    # A grandchild, so that a program which waits for any of its children isn't given this one.
     os.waitpid(fork(functools.partial(fork, main)), 0)
 
 
@@ -40,7 +56,7 @@ def end_manager(link: socket.socket, owner: int) -> None:
             link.recv(1)
 
 
-def leave_program(keep: set[int]) -> None:
+def _leave_program(keep: set[int]) -> None:
     gc.freeze()  # collecting the program's objects could call into CUDA, or delete its files
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():

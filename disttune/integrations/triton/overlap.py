@@ -7,7 +7,6 @@ when the block ends. All ranks come to those points in the same order, which the
 import contextlib
 import functools
 import inspect
-import os
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +22,7 @@ from disttune.selection.deferral import extremes
 from disttune.session.scope import Scope
 from disttune.timing.compile_pool import CompilePool, Job
 from disttune.timing.compiling import has_own_compiler, needed_compilation
+from disttune.timing.forks import may_fork
 from disttune.triton_internals import allocator, compiler
 from disttune.triton_internals import autotuner as internals
 from disttune.triton_internals.autotuner import KernelCall, Pick
@@ -30,8 +30,6 @@ from disttune.triton_internals.compiler import Compilation
 from disttune.triton_internals.frozen_call import FrozenCall
 from disttune.tuner import AutoTuner
 from disttune.verify.scope import apart_from_caller
-
-OFF_VARIABLE = "DISTTUNE_NO_OVERLAP"
 
 _RESULTS_OF_TUNING = {"best_config", "configs_timings", "bench_time"}
 _NO_ROOM = "%r is left untuned, because the GPU had no room for the arguments when its candidates were compiled"
@@ -106,7 +104,7 @@ def deferring(kernel: Kernel, call: KernelCall, runner: Triton, scope: Scope | N
 
 
 def _can_fork(call: KernelCall) -> bool:
-    return not (call.is_interpreted or has_own_compiler() or compiler.ignores_cache() or os.environ.get(OFF_VARIABLE))
+    return may_fork() and not (call.is_interpreted or has_own_compiler() or compiler.ignores_cache())
 
 
 def _defer(
