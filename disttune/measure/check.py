@@ -11,6 +11,7 @@ from disttune.measure.reports import CheckResult
 from disttune.measure.variants import Variant, Variants
 from disttune.serving.call import Candidate
 from disttune.serving.listing import Listing
+from disttune.timing.compiling import first_launches
 from disttune.verify.election import Agreement, elect
 from disttune.verify.guard import Arguments, InputGuard
 from disttune.verify.state import CannotRestoreError
@@ -108,7 +109,13 @@ class BucketCheck:
         return list(itertools.islice(voters, _VOTERS + 1))
 
     def _that_run(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
-        return (candidate for candidate in candidates if self._run_once(candidate) is None)
+        return (candidate for candidate in candidates if self._runs(candidate))
+
+    def _runs(self, candidate: Candidate) -> bool:
+        if self._spec.lockstep:
+            return self._run_once(candidate) is None
+        # Another process may still be compiling it, and a first launch waits for that.
+        return first_launches([candidate], self._run_once)[candidate] is None
 
     def _agreement(self, candidate: Candidate, reference: Candidate) -> Agreement:
         checked = self._compare(candidate, reference)
