@@ -13,6 +13,7 @@ _USAGE = """usage: disttune COMMAND [options] ...
 
   tune    run a script on every rank, and tune its ops
   run     run a script with the picks of a cache file, and list its misses
+  moe     tune the fused-MoE kernel of vLLM or SGLang for a model, and write its table
   show    list the picks of a cache file
   report  write a cache file's picks, ranks and failures as one HTML page
   diff    compare two cache files
@@ -64,6 +65,7 @@ def _in_module(name: str) -> Callable[[list[str], str], int]:
 _COMMANDS = {
     "tune": _tune,
     "run": _run,
+    "moe": _in_module("moe"),
     "show": _in_module("files.show"),
     "report": _in_module("report.command"),
     "diff": _in_module("files.diff"),
