@@ -113,6 +113,7 @@ class Evidence(_Timed):
     """Its own times are the winner's."""
 
     default_us = _Member(_time)
+    typical_us = _Member(_time)  # the median candidate's, where there is no default
     timer = _Member(lambda value: TimerInfo(_dict(value)))
     tuning_s = _Member(_number)
     ranks = _Member(lambda value: [rank for rank in map(_count, _list(value)) if rank is not None])

@@ -48,6 +48,14 @@ class BucketNames:
         return " ".join(filter(None, (shapes_text(shapes), inputs, options))) or short
 
 
+def tactic_words(tactic: Any) -> str:
+    """A dict of options, as a Triton configuration is, reads `BM=64 num_warps=4`."""
+    match tactic:
+        case {"dict": dict(options)} if options and all(name.isidentifier() for name in options):
+            return " ".join(f"{name}={describe_tactic(value)}" for name, value in options.items())
+    return describe_tactic(tactic)
+
+
 def tactic_label(entry: Entry, tactic: Any) -> str:
     """One of the entry's candidates, by the name that its author knows."""
     for default in entry.evidence.named_default:

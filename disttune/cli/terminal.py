@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import textwrap
 import time
 from typing import TextIO
 
@@ -11,6 +12,8 @@ from disttune.cache.text import one_line
 from disttune.comm import DistributedError
 from disttune.comm.launcher import detect_launch
 
+PREFIX = "disttune: "
+_LOG_WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -23,8 +26,24 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
+    text = PREFIX + printable(message)
+    if "\n" not in text and is_terminal(sys.stderr):  # a terminal would break words, and a log is searched by lines
+        text = "\n".join(wrapped(text, width_of(sys.stderr)))
     # One write, so that the lines of several ranks don't mix.
-    write(sys.stderr, f"disttune: {printable(message)}\n")
+    write(sys.stderr, f"{text}\n")
+
+
+def width_of(stream: TextIO | None) -> int:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return (stream and os.get_terminal_size(stream.fileno()).columns) or _LOG_WIDTH
+    return _LOG_WIDTH
+
+
+def wrapped(text: str, width: int, indent: str = "  ") -> list[str]:
+    """Broken only at spaces, so that a name can be copied."""
+    if len(text) <= width:
+        return [text]
+    return textwrap.wrap(text, max(width, 1), subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def write(stream: TextIO | None, text: str) -> None:

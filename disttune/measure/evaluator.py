@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
+from disttune.measure import progress
 from disttune.measure.budget import Deadline
 from disttune.measure.reports import CheckResult, Failure, FirstLaunches
 from disttune.serving.call import Candidate
@@ -68,4 +69,5 @@ class Evaluator:
 
     def _make_ready(self, candidate: Candidate) -> Failure | None:
         self._note(f"in the first launch of {candidate} for {self._subject}")
-        return self._launcher.make_ready(candidate)
+        with progress.listener.step(progress.LAUNCHING, [candidate]):
+            return self._launcher.make_ready(candidate)

@@ -13,7 +13,7 @@ from disttune.comm import DistributedError
 from disttune.isolation import watched
 from disttune.kernels import Launched, unrecorded
 from disttune.log import describe_error
-from disttune.measure import crashes
+from disttune.measure import crashes, progress
 from disttune.measure.reports import CheckResult, Failure, name_any_of
 from disttune.serving.call import Candidate
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
@@ -84,6 +84,8 @@ class LocalLauncher:
         self.timer = watched(
             make_timer(device, cold_l2=cold_l2, graph=graph, lockstep=lockstep, rehearse=rehearse, host_flush=flush)
         )
+        if not lockstep:  # where the other ranks would time this one's drawing
+            self.timer.on_sample = progress.listener.sampled
         self._untimed = watched(make_timer(device, cold_l2=False, graph=False, lockstep=lockstep))
         self._launches: dict[Candidate, Launch] = {}
         self._cut_launches: dict[tuple[Candidate, int], Launch | None] = {}

@@ -10,7 +10,7 @@ from disttune.comm.errors import list_by_state
 from disttune.measure.budget import Deadline, now_s
 from disttune.measure.reports import BucketInfo, Failure, Outcome
 from disttune.selection.acceptance import Acceptance, Terms, joint_check
-from disttune.selection.evidence import evidence_of
+from disttune.selection.evidence import evidence_of, typical
 from disttune.selection.group_race import GroupRace
 from disttune.selection.kernel_transfer import send_kernels
 from disttune.selection.participant import Participant
@@ -36,6 +36,7 @@ class Search(NamedTuple):
     failures: dict[Candidate, Failure]  # of candidates that never reached it
     tried: int
     notes: Mapping[str, Any] = {}  # for the evidence
+    earlier_us: Mapping[Candidate, float] = {}  # the times that were taken before that race
 
 
 class Coordinator:
@@ -196,7 +197,8 @@ class Coordinator:
         owners.update(compiled_on)
         scheduler = ParallelScheduler(acceptance, timed_by, owners)
         scheduler.run()
-        return Search(acceptance, scheduler.failures, len(scheduler.tried | race.tried))
+        screened_us = {candidate: measurement.median_us for candidate, measurement in scheduler.screened.items()}
+        return Search(acceptance, scheduler.failures, len(scheduler.tried | race.tried), {}, screened_us)
 
     def terms(self, bucket: Bucket) -> Terms:
         call = self.participant.call
@@ -214,7 +216,7 @@ class Coordinator:
     def _record(
         self, opened: OpenBucket, search: Search, winner: Candidate | None, holders: Sequence[int] = ()
     ) -> None:
-        (bucket, infos, _, started), (acceptance, failures, tried, notes) = opened, search
+        (bucket, infos, _, started), (acceptance, failures, tried, notes, earlier_us) = opened, search
         # Ranks with the same key and device make the same entry, and the first of them journals it.
         writers = {info.storage_key: rank for rank, info in reversed(infos.items()) if rank not in holders}
         listed = dict.fromkeys(candidate for info in infos.values() for candidate in info.listed)
@@ -225,6 +227,8 @@ class Coordinator:
             "tuning_s": round(now_s() - started, 4),
         }
         evidence |= notes
+        if not holders:  # or only their pick was timed
+            evidence |= typical({**earlier_us, **{m.config: m.median_us for m in acceptance.race.measurements()}})
         if bucket:
             evidence["sizes"] = list(map(list, self.participant.space.extent(bucket)))
         if named := self.participant.evaluator.named_default():

@@ -1,6 +1,8 @@
 """What an entry says about why its pick won."""
 
-from collections.abc import Collection
+import math
+import statistics
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from disttune.measure.reports import Failure
@@ -50,6 +52,13 @@ def evidence_of(
         **({"others": others} if others else {}),  # so that `pin` can tell a typo
         "listed": len(listed),
     }
+
+
+def typical(times_us: Mapping[Candidate, float]) -> dict[str, Any]:
+    """What the pick of an op without a default is compared with. Most candidates have one sample, so it is a median."""
+    timed = [time_us for time_us in times_us.values() if time_us < math.inf]
+    has_default = any(candidate.is_fallback for candidate in times_us)
+    return {"typical_us": round(statistics.median(timed), 3)} if timed and not has_default else {}
 
 
 def _names(candidate: Candidate) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 
 from disttune.cache import Entry
+from disttune.measure import progress
 from disttune.measure.budget import Deadline, now_s
 from disttune.measure.reports import Failure, Look
 from disttune.selection.acceptance import joint_check
@@ -70,6 +71,8 @@ class Exploration:
 
     def run(self) -> bool:
         """False if more ranks have come, and the buckets are left to a meeting with them."""
+        count = None if self.ledger.is_guided else len(self._listed)
+        progress.listener.exploring(min(filter(None, (count, self._max_trials)), default=None))
         for rank, looks in self._group.ask_all(_earlier_looks).items():
             self.ledger.tell(looks, rank)
             self.has_news |= bool(looks)
@@ -173,6 +176,7 @@ class Exploration:
 
     def _tell(self, looks: list[Look], rank: int | None = None) -> None:
         self.ledger.tell(looks, rank)
+        progress.listener.explored(looks)
         self.has_news |= any(look.candidate != self.default_of(look.bucket) for look in looks)
 
     def _answer(self, rank: int, question: Question) -> Answer:

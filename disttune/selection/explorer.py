@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from disttune.measure import progress
 from disttune.measure.budget import Deadline, now_s
 from disttune.measure.reports import Failure, Look
 from disttune.selection.participant import Participant
@@ -155,6 +156,7 @@ class _Explorer:
         for candidate in candidates:
             if first_us and self._deadline.passed():
                 break
+            progress.listener.pause()  # now, as this launch may count as a sample
             started_s = now_s()
             if is_new := candidate in self._taken_at:
                 self._taken_at[candidate] = min(self._taken_at[candidate], started_s)

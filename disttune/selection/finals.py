@@ -76,7 +76,8 @@ def _decide(exploration: Exploration, bucket: Bucket, deadline: Deadline, explor
     race.complete &= exploration.is_finished and not is_cut_short
     failures = _sample_of(ledger.failures[bucket]) if ledger.is_guided else ledger.failures[bucket]
     notes = _notes(exploration, bucket, is_complete=race.complete)
-    coordinator.conclude(opened, Search(search.acceptance, failures, ledger.tried_in(bucket), notes), winner)
+    search = Search(search.acceptance, failures, ledger.tried_in(bucket), notes, ledger.times_us[bucket])
+    coordinator.conclude(opened, search, winner)
 
 
 def _finalists(

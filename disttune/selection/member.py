@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from disttune.comm.service import Service
 from disttune.comm.work_queue import WorkQueue
+from disttune.measure import progress
 from disttune.measure.evaluator import Evaluator
 from disttune.measure.reports import CheckResult, Failure, FirstLaunches
 from disttune.serving.call import Candidate
@@ -27,10 +28,13 @@ class Member(Generic[SomeEvaluator]):
         return self._evaluator
 
     def warm(self, candidates: Sequence[Candidate], limit_s: float) -> FirstLaunches:
+        progress.listener.expect(candidates)
         return self.evaluator.warm(candidates, limit_s)
 
     def sample(self, batch: Sequence[Candidate], graph: bool) -> list[float | Failure]:
-        return self.evaluator.sample(batch, graph)
+        with progress.listener.step(progress.TIMING, batch):
+            progress.listener.sampled(outcomes := self.evaluator.sample(batch, graph))
+        return outcomes
 
     def sample_at(self, batch: Sequence[Candidate], size: int) -> dict[Candidate, float | Failure] | None:
         return self.evaluator.sample_at(batch, size)
@@ -39,4 +43,5 @@ class Member(Generic[SomeEvaluator]):
         return self.evaluator.variants_for(candidate)
 
     def verify(self, candidate: Candidate, variants: Sequence[str] | None = None) -> CheckResult:
-        return self.evaluator.verify(candidate, variants)
+        with progress.listener.step(progress.CHECKING, [candidate]):
+            return self.evaluator.verify(candidate, variants)

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from disttune.measure import progress
 from disttune.measure.budget import Deadline
 from disttune.measure.reports import Banned, Failure, Screening
 from disttune.search import Measurement
@@ -132,6 +133,7 @@ class ParallelScheduler:
         shares = defaultdict(list)
         for candidate in candidates:
             shares[self._owners[candidate]].append(candidate)
+        progress.listener.expect(shares.get(self._rank_group.rank, ()), among=len(candidates))
         return shares
 
     def _warm(self, shares: dict[int, list[Candidate]], new: set[Candidate]) -> None:

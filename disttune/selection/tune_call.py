@@ -9,7 +9,7 @@ from disttune import kernels
 from disttune.comm import DistributedError, Peers
 from disttune.comm.channel import blame
 from disttune.comm.traffic import Barred, communication_barred, refuse_if_barred
-from disttune.measure import crashes
+from disttune.measure import crashes, progress
 from disttune.measure.budget import Deadline
 from disttune.selection.coordinator import OUT_OF_TIME, Coordinator
 from disttune.selection.exploration import Exploration, is_worth_exploring
@@ -21,7 +21,6 @@ from disttune.selection.plan import Plan
 from disttune.selection.rank_group import RankGroup, UndeclaredCommunication
 from disttune.serving.call import Call, Candidate
 from disttune.session.scope import Scope
-from disttune.session.state import no_progress
 from disttune.spec import FALLBACK
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.inputs import checked_index
@@ -133,8 +132,7 @@ def participant_in(call: Call, scope: Scope) -> Participant:
 
 def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
     participant = coordinator.participant
-    call, state = participant.call, participant.scope.state
-    progress = state.progress if len(state.ops_in_progress) == 1 else no_progress  # not for an op inside a tactic
+    call = participant.call
     coordinator.adopt_from_earlier_stages(buckets)
     earlier = {bucket: participant.entry_at(participant.lookup_key(bucket)) for bucket in buckets}
     if coordinator.deadline.left_s < math.inf:  # those that the last run didn't get to come first
@@ -142,8 +140,8 @@ def _lead(coordinator: Coordinator, buckets: Sequence[Bucket]) -> None:
         buckets = sorted(buckets, key=lambda bucket: ages.get(bucket, 0))
     try:
         for bucket in _tune_buckets(coordinator, buckets):
-            progress(call.op, buckets.index(bucket), len(buckets))
-        progress(call.op, len(buckets), len(buckets))
+            progress.listener.reached(buckets.index(bucket), len(buckets), coordinator.deadline)
+        progress.listener.reached(len(buckets), len(buckets), coordinator.deadline)
     except UndeclaredCommunication as attempt:
         # Not only that candidate goes: if it is the default, the others have nothing to be checked against.
         left = [b for b in buckets if participant.entry_at(participant.lookup_key(b)) in (None, earlier[b])]
@@ -184,6 +182,7 @@ def working(participant: Participant) -> Iterator[Barred | None]:
     barring = contextlib.nullcontext() if participant.lockstep else communication_barred()
     try:
         with (
+            progress.listener.working(participant.call),
             crashes.watching(
                 session.crashes,
                 participant.call,

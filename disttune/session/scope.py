@@ -41,7 +41,10 @@ class Scope:
         return self.session.job.world_size
 
     def tunes(self, op: str) -> bool:
-        return self.settings.tune and op not in self.settings.skip_ops
+        if (is_skipped := op in self.settings.skip_ops) and op not in self.session.summary.skipped:
+            self.session.summary.skipped.add(op)
+            self.state.on_tuned()
+        return self.settings.tune and not is_skipped
 
     def is_settled(self, lookup_key: LookupKey, entry: Entry, rounding: tuple[int, ...]) -> bool:
         if rounding and rounding != entry.round_up_to:

@@ -19,12 +19,6 @@ from disttune.session.deferred import DeferredRaces
 from disttune.session.missed import MissedBuckets
 from disttune.spec import TunableRunner, TuningConfig
 
-Progress = Callable[[str, int, int], None]  # the op, and how many of how many buckets are done
-
-
-def no_progress(op: str, done: int, total: int) -> None:
-    pass
-
 
 class TunerState:
     def __init__(self) -> None:
@@ -35,7 +29,6 @@ class TunerState:
         self.agreement = Agreement(self.notices)
         self.misses: MissLog | None = None  # kept only where a command will list them, or a file gets them
         self.missed: MissedBuckets | None = None  # under `tune --misses`
-        self.progress: Progress = no_progress
         self.on_tuned: Callable[[], None] = lambda: None  # after a call's tuning
         self.isolate_s: float | None = None  # for ops whose config has no timeout_s
         self.crashes: set[Note] = set()  # what earlier runs were launching when they died

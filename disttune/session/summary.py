@@ -15,6 +15,8 @@ class RunSummary:
     untuned: dict[str, str] = field(default_factory=dict)  # the reason, by op
     withdrawn: set[tuple[StorageKey, str]] = field(default_factory=set)  # stale or broken entries, with their tuning_id
     tuning_s: float = 0.0  # on the rank that spent most
+    skipped: set[str] = field(default_factory=set)  # the ops among `skip_ops` that were called
+    unshown: set[int] = field(default_factory=set)  # the ranks that have printed something which the command holds back
 
     def note(self, entry: Entry, *, tuned: bool) -> None:
         self.entries[entry.storage_key] = entry
@@ -34,6 +36,8 @@ class RunSummary:
         merge_into(self.entries, other.entries.values())
         self.tuned |= other.tuned
         self.pinned |= other.pinned
+        self.skipped |= other.skipped
+        self.unshown |= other.unshown
         self.withdrawn |= other.withdrawn
         self.untuned = other.untuned | self.untuned
         self.tuning_s = max(self.tuning_s, other.tuning_s)

@@ -38,6 +38,9 @@ class Timer(ABC):
     graph: bool = False
     """Whether samples replay CUDA graphs. It can be switched off, so that ranks agree on one mode, but not on."""
 
+    on_sample: Callable[[Sequence[float | Exception]], None] | None = None
+    """Gets a batch's results so far, between its samples, from a timer that takes them one by one."""
+
     def __init__(self, *, lockstep: bool = False) -> None:
         self.lockstep = lockstep
 

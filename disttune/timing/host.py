@@ -28,8 +28,13 @@ class HostTimer(Timer):
 
     def sample(self, batch: Sequence[Launch], before: Before | None = None) -> list[float | Exception]:
         may_loop = before is None and self._flush is None and not self.lockstep
+        results = []
         with gc_paused():
-            return [self._measure(launch, before, may_loop=may_loop) for launch in batch]
+            for launch in batch:
+                results.append(self._measure(launch, before, may_loop=may_loop))
+                if self.on_sample is not None:
+                    self.on_sample(results)
+        return results
 
     def describe(self) -> dict[str, Any]:
         return {"name": "host", "cold_l2": self._flush is not None}

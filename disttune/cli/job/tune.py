@@ -129,7 +129,7 @@ def _share_cores(comm: Communicator) -> None:
 
 
 def _finalize(worker: Worker, cache: str) -> str:
-    worker.bar.close()
+    worker.progress.close()
     scopes = list(worker.tuner.scopes.entered) if worker.tuner else []
     summaries = read_summaries(worker.job.folder)
     remove_folder(worker.job)

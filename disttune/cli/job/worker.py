@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from disttune import startup
 from disttune.cache import CacheError
 from disttune.cli.job.logged_misses import missed_buckets
-from disttune.cli.job.progress import ProgressBar
+from disttune.cli.job.progress import Progress
 from disttune.cli.job.relay import WarningRelay
 from disttune.cli.job.reports import Report
 from disttune.comm import Communicator, DistributedError, Mapping
 from disttune.comm.communicator import DEFAULT_TIMEOUT_S
 from disttune.comm.workers import connect_workers
 from disttune.log import logger
+from disttune.measure import progress
 from disttune.session.summary import RunSummary
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Worker:
 
     def __init__(self, job: startup.Job, comm: Communicator | None = None) -> None:
         self.job = job
-        self.bar = ProgressBar(may_redraw=comm is not None)
+        self.progress = Progress(comm.rank if comm else 0, may_redraw=comm is not None)
         self.tuner: AutoTuner | None = None
         self.scope: Scope | None = None
         self.misses: MissLog | None = None
@@ -93,7 +94,7 @@ class Worker:
             state.attach(Mapping(), Communicator())
             logger.warning(_APART, error)
             return
-        state.is_implicit = True
+        state.is_implicit, self.progress.rank = True, comm.rank
         if job.tunes:
             self._in_group.enter_context(self.scope.session.sharing())
         if self.misses is not None:
@@ -116,8 +117,8 @@ class Worker:
         job, state, comm = self.job, tuner.state, self._comm
         is_first = comm is None or comm.rank == 0
         state.isolate_s = job.isolate
-        if is_first and not job.quiet:
-            state.progress = self.bar
+        if not job.quiet:
+            progress.listener = self.progress
         state.misses, state.missed = None, missed_buckets(job.folder)
         if not job.tunes:
             # A server may never reach the list, so each op's first miss is also said at once.

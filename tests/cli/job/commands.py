@@ -49,7 +49,7 @@ def saved_ops(path):
 def messages(output):
     """The command's own lines, less the progress bar."""
     lines = [line.removeprefix("disttune: ") for line in output.splitlines() if line.startswith("disttune: ")]
-    return [line for line in lines if " buckets, " not in line]
+    return [line for line in lines if " buckets, " not in line and not line.startswith("tune_module routes")]
 
 
 def wait_until(condition, what):

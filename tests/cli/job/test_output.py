@@ -1,4 +1,4 @@
-"""The progress bar and the closing table."""
+"""The closing table."""
 
 import io
 import sys
@@ -7,7 +7,6 @@ import pytest
 
 import disttune
 from disttune.cache import Evidence
-from disttune.cli.job.progress import ProgressBar
 from disttune.cli.job.summary import print_summary
 from disttune.session.summary import RunSummary
 from tests.cli.job.ops import pick
@@ -74,25 +73,3 @@ def test_the_table_is_plain_when_only_stdout_is_a_terminal(entry, monkeypatch):
     monkeypatch.setattr(sys, "stderr", io.StringIO())
     summary(entry)
     assert SHOWN in terminal.getvalue() and "\x1b" not in terminal.getvalue()
-
-
-def test_through_a_pipe_the_bar_is_plain_lines(capsys):
-    bar = ProgressBar()
-    for done in range(4):
-        bar(ODD, done, 3)
-    first, *_, last = capsys.readouterr().err.splitlines()
-    assert first.startswith(f"disttune: {SHOWN} ···") and " 0/3 buckets" in first
-    assert last.startswith(f"disttune: {SHOWN} ━━━") and " 3/3 buckets" in last
-
-
-def test_on_a_terminal_the_bar_is_redrawn_and_gives_the_cursor_back(monkeypatch):
-    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    bar = ProgressBar()
-    bar(ODD, 0, 3)
-    bar(ODD, 1, 3)
-    bar.close()
-    drawn = terminal.getvalue()
-    assert "\n" not in drawn[: drawn.index("1/3 buckets")]
-    assert SHOWN in drawn and "\x1b[2J" not in drawn
-    assert drawn.count("\x1b[?25l") == drawn.count("\x1b[?25h")
-    assert sys.stderr is terminal
