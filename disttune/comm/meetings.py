@@ -8,12 +8,14 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from disttune.comm.channel import Channel
 from disttune.comm.errors import DistributedError
 from disttune.comm.mailbox import Address, Mailbox
 from disttune.comm.work_queue import WorkQueue
+
+Answer = TypeVar("Answer")
 
 GATHER_S = 0.1  # for which a host waits for its whole group, before it starts with those that are there
 _ANSWER_WITHIN_S = 3.0  # a thread answers, but a rank that is loading a library holds the GIL meanwhile
@@ -37,7 +39,8 @@ class Meetings:
         self._current: dict[Hashable, _Ticket] = {}  # by subject, for the groups whose first rank this is
         self._last_seen: dict[Hashable, _Ticket] = {}
         self._asked: set[int] = set()  # ranks that owe this one an answer
-        self._answers: dict[_Ticket, _Ticket] = {}
+        self._answers: dict[int, Any] = {}  # by serial
+        self._firsts: dict[Hashable, Any] = {}
         mailbox.listen((*self.scope, "question"), self._answer)
         mailbox.listen((*self.scope, "answer"), self._note_answer)
         mailbox.listen((*self.scope, "over"), self._note_end)
@@ -49,41 +52,50 @@ class Meetings:
         meeting = Meeting(self, group, own, doing)
         try:
             # If the first rank doesn't answer, it may still name this one's meeting to others later.
-            ticket = self._ask(group[0], (hash(tuple(group)), subject), own, doing)
+            subject = hash(tuple(group)), subject
+            ticket = self._ask(group[0], doing, Meetings._look_up, subject, own, self._last_seen.get(subject))
+            if ticket is not None:
+                self._last_seen[subject] = ticket
             meeting = Meeting(self, group, ticket or own, doing)
             meeting.is_listed = ticket is not None
             yield meeting
         finally:
             meeting.end()
 
-    def _ask(self, first: int, subject: Hashable, own: _Ticket, doing: str) -> _Ticket | None:
+    def firsts(self, group: Sequence[int], values: Mapping[Any, Any], doing: str) -> Mapping[Any, Any]:
+        """For each name, the value of the first rank of `group` to bring one."""
+        return self._ask(group[0], doing, Meetings._keep_firsts, hash(tuple(group)), values) or values
+
+    def _ask(self, first: int, doing: str, question: Callable[..., Answer], *arguments: Any) -> Answer | None:
         self.mailbox.poll()
         if first in self._asked:  # so that silence is paid for once
             return None
-        question = subject, own, self._last_seen.get(subject)
         if first == self.mailbox.rank:
             with self.mailbox.holding_listeners():
-                self._answers[own] = self._look_up(*question)
-        else:
-            self._asked.add(first)
-            self.mailbox.send([first], (*self.scope, "question"), question)
-            until = time.monotonic() + min(_ANSWER_WITHIN_S, self.mailbox.timeout_s / 2)
-            self.mailbox.wait(
-                self.scope, lambda: self._asked & {first} if time.monotonic() < until else (), doing, gives_up=True
-            )
-        if (ticket := self._answers.pop(own, None)) is not None:
-            self._last_seen[subject] = ticket
-        return ticket
+                return question(self, *arguments)
+        serial = next(self._serials)
+        self._asked.add(first)
+        self.mailbox.send([first], (*self.scope, "question"), (serial, question, arguments))
+        until = time.monotonic() + min(_ANSWER_WITHIN_S, self.mailbox.timeout_s / 2)
+        self.mailbox.wait(
+            self.scope, lambda: self._asked & {first} if time.monotonic() < until else (), doing, gives_up=True
+        )
+        answer: Answer | None = self._answers.pop(serial, None)
+        return answer
+
+    def _keep_firsts(self, group: int, values: Mapping[Hashable, Any]) -> Mapping[Hashable, Any]:
+        return {name: self._firsts.setdefault((group, name), value) for name, value in values.items()}
 
     def _look_up(self, subject: Hashable, own: _Ticket, finished: _Ticket | None) -> _Ticket:
         if self._current.get(subject) in (None, finished):
             self._current[subject] = own
         return self._current[subject]
 
-    def _answer(self, address: Address, sender: int, question: tuple[Hashable, _Ticket, _Ticket | None]) -> None:
-        self.mailbox.send([sender], (*self.scope, "answer"), (question[1], self._look_up(*question)))
+    def _answer(self, address: Address, sender: int, message: tuple[int, Callable[..., Any], tuple[Any, ...]]) -> None:
+        serial, question, arguments = message
+        self.mailbox.send([sender], (*self.scope, "answer"), (serial, question(self, *arguments)))
 
-    def _note_answer(self, address: Address, sender: int, answer: tuple[_Ticket, _Ticket]) -> None:
+    def _note_answer(self, address: Address, sender: int, answer: tuple[int, Any]) -> None:
         self._answers[answer[0]] = answer[1]
         self._asked.discard(sender)
 

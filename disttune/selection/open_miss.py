@@ -46,6 +46,21 @@ def expect_other_picks(participant: Participant, buckets: Sequence[Bucket]) -> N
         session.lone.tuned.update((participant.lookup_key(bucket), ranks) for bucket in buckets)
 
 
+def check_first_picks(participant: Participant, buckets: Sequence[Bucket]) -> None:
+    """Where ranks have raced apart, each also checks the first of their picks, while it still has the inputs."""
+    session, retune = participant.scope.session, participant.scope.settings.retune
+    ranks, keys = session.ranks_of(participant.group), {bucket: participant.lookup_key(bucket) for bucket in buckets}
+    entries = ((key, participant.entry_at(key)) for key in keys.values())
+    own = {
+        (key, retune): e for key, e in entries if e and len(e.evidence.ranks) < len(ranks) and not e.evidence.no_pick
+    }
+    if own:
+        firsts = session.meetings(session.comm).firsts(ranks, own, f"tuning {participant.call.op!r}")
+        for bucket, key in keys.items():
+            if (key, retune) in firsts:
+                participant.also_check(bucket, firsts[key, retune])
+
+
 class OpenMiss:
     def __init__(self, participant: Participant, buckets: list[Bucket]) -> None:
         self._participant, self.buckets = participant, buckets

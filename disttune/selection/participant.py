@@ -95,18 +95,30 @@ class Participant(Member[BucketEvaluator]):
         """Keep what other ranks of the group have just tuned, if this one lists the same and the pick passes here."""
         self.adopt([entry])
         try:
-            if isinstance(info := self.open(bucket), BucketInfo) and (pick := info.held) is not None:
-                if self.prepare([pick.runner]) is None and self.uphold(self.verify(pick), "other ranks'"):
-                    self.keep()
-                    self.scope.session.summary.note(entry, tuned=True)  # later stages ask this rank for its group's
-                    return True
-                self.scope.session.lone.refuse(entry)
+            pick = info.held if isinstance(info := self.open(bucket), BucketInfo) else None
+            if pick and self.prepare([pick.runner]) is None and self.uphold(self.verify(pick), "other ranks'"):
+                self.keep()
+                self.scope.session.summary.note(entry, tuned=True)  # later stages ask this rank for its group's
+                return True
             self._state.table.drop(self._lookup_key)
             return False
         finally:
             self.close()
             if not entry.complete:  # an outer block may still finish it
                 self.scope.fresh.discard(entry.tuning_id)
+
+    def also_check(self, bucket: Bucket, entry: Entry) -> None:
+        """This rank has a pick already. If that of `entry` passes here too, the group may end the block with it."""
+        pick, lone = self.call.picked_in(entry), self.scope.session.lone
+        if lone.has_passed(entry):
+            return
+        try:
+            if isinstance(info := self.open(bucket), BucketInfo) and self._was_tuned_among(entry, info.digest):
+                checked = self.verify(pick) if self.prepare([pick.runner]) is None else None
+                if checked and checked.failure is None and checked.default in (None, pick):
+                    lone.note_pass(entry)
+        finally:
+            self.close()
 
     def _check_pin_alone(self, bucket: Bucket) -> bool:
         try:
@@ -191,7 +203,6 @@ class Participant(Member[BucketEvaluator]):
             return True
         cause = checked.failure or checked.skipped_because
         self._warn("broken", "the %s pick for %r fails, so it is tuned again: %s", whose, self.call.op, cause)
-        self.scope.session.lone.refuse(entry)
         self._withdraw(entry)
         return False
 
@@ -327,6 +338,7 @@ class Participant(Member[BucketEvaluator]):
     def _settle(self, entry: Entry, *, tuned: bool) -> None:
         if entry.group_size is not None:
             self._state.table.note_acceptance({entry.tuning_id: frozenset(self.group)})
+        self.scope.session.lone.note_pass(entry)
         self.scope.settle(self._lookup_key, entry, tuned=tuned)
 
     def _report(self, outcome: Outcome) -> None:

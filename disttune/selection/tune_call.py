@@ -15,7 +15,7 @@ from disttune.selection.coordinator import OUT_OF_TIME, Coordinator
 from disttune.selection.exploration import Exploration, is_worth_exploring
 from disttune.selection.finals import decide_each
 from disttune.selection.joining import go_on_alone, is_implicit, join, meets_at_every_call
-from disttune.selection.open_miss import OpenMiss
+from disttune.selection.open_miss import OpenMiss, check_first_picks
 from disttune.selection.participant import Participant
 from disttune.selection.plan import Plan
 from disttune.selection.rank_group import RankGroup, UndeclaredCommunication
@@ -78,6 +78,8 @@ def _tune(participant: Participant, plan: Plan | OpenMiss) -> None:
             plan.settle(carry_out)
         else:
             carry_out(plan)
+        if participant.strategy is not Strategy.INDEPENDENT and not participant.lockstep:
+            check_first_picks(participant, plan.buckets)
 
 
 def _tune_buckets(coordinator: Coordinator, buckets: Sequence[Bucket]) -> Iterator[Bucket]:

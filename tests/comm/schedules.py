@@ -10,7 +10,6 @@ from disttune import AutoTuner, DistributedTuningStrategy, DynamicTensorSpec
 from disttune.comm.meetings import GATHER_S
 from disttune.comm.work_queue import WorkQueue
 from disttune.selection.participant import Participant
-from disttune.session.lone_picks import LonePicks
 from disttune.session.settings import Settings
 from tests.comm.simulation import GRACE_S, HOP_S, TIMEOUT_S, World
 from tests.ranks.scripted import Op
@@ -104,7 +103,7 @@ class Schedule:
 
             return mock.patch.object(kind, method, noted)
 
-        with noting(WorkQueue, "_answer"), noting(Participant, "postpone"), noting(LonePicks, "refuse"):
+        with noting(WorkQueue, "_answer"), noting(Participant, "postpone"), noting(Participant, "_withdraw"):
             self.outcomes = World(self.size, delay).run(lambda node: _Rank(self, node).run(path))
         return self
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import pytest
 
-from disttune import AutoTuner, DistributedTuningStrategy
+from disttune import AutoTuner, DistributedTuningStrategy, DynamicTensorSpec
 from disttune.cache import read_cache
 from disttune.comm.meetings import GATHER_S
 from disttune.session.settings import Settings
-from tests.comm.simulation import GRACE_S, World
+from tests.comm.simulation import GRACE_S, HOP_S, World
 from tests.comm.test_waiting import attached
 from tests.ranks.scripted import ROWS, Op, failing_on, favouring
 
@@ -86,7 +86,8 @@ def test_a_latecomer_checks_the_pick_and_neither_races_nor_waits(at_s, tmp_path)
     results = arrive(at_s, lambda node: Op(favouring(node.rank), dynamic_tensor_specs=ROWS), tmp_path / "cache.json")
     assert [(result.pick, result.served) for result in results] == [(first, first)] * 3
     for rank in {0, 1, 2} - {first}:
-        assert (results[rank].launched, results[rank].samples, results[rank].took_s) == ({first}, 0, 0)
+        assert (results[rank].launched, results[rank].samples) == ({first}, 0)
+        assert results[rank].took_s < 2.1 * HOP_S  # one question to the group's first rank
     assert [entry.tactic for entry in read_cache(tmp_path / "cache.json")] == [first] * 3
 
 
@@ -101,6 +102,23 @@ def test_a_pick_that_a_latecomer_refuses_is_served_by_none(flaw, tmp_path):
     results = arrive([0, 0, 2], op_of, tmp_path / "cache.json")
     assert [(result.pick, result.served) for result in results] == [(3, -1), (3, -1), (1, -1)]  # nor the others' 1
     assert not read_cache(tmp_path / "cache.json")
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_ranks_that_race_a_bucket_at_the_same_time_keep_a_pick_only_if_both_have_checked_it(is_wrong):
+    def program(node):
+        def hook(tactic, x):
+            node.work(0.01)
+            return x + 2 if is_wrong and (node.rank, tactic) == (1, 0) else None
+
+        rows = [DynamicTensorSpec(0, 0, (2, 4) if node.rank else (2,))]
+        tuner, op = attached(node), Op(favouring(node.rank), hook=hook, dynamic_tensor_specs=rows)
+        with tuner.scopes.open(PARALLEL, None):
+            inside = op.pick(2, tuner=tuner)
+        return inside, op.pick(2, tuner=tuner)
+
+    after = -1 if is_wrong else 0
+    assert World(2).run(program) == [(0, after), (1, after)]
 
 
 @pytest.mark.parametrize(("broken_on", "served"), [({2}, -1), ({1, 2}, 1)])

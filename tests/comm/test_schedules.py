@@ -81,7 +81,7 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
         if path:
             # Only a pick that passed on one rank and was refused by another leaves its group with no entry.
             withdrawn = {name for (_, name), (tactic, _) in schedule.served.items() if tactic is None}
-            assert not withdrawn or "refuse" in schedule.used, schedule
+            assert not withdrawn or "_withdraw" in schedule.used, schedule
             saved = {entry.key.op for entry in read_cache(path)}
             assert saved | withdrawn >= {name for _, name in schedule.picks}, schedule
             check_rerun(schedule, path)
@@ -94,7 +94,7 @@ def test_every_schedule_ends_in_agreement_or_an_error_on_every_rank(fault, tmp_p
         assert struck.keys() >= {"tuning", "leaving"}
     assert used >= {"_answer", "taking over"}, "the queue and latecomers must meet every kind of fault"
     if fault == "failing tactic":
-        assert "refuse" in used
+        assert "_withdraw" in used
     if fault == "grace":
         assert min(groups[True], groups[False]) >= 5, "the late rank must fall on both sides of the deadline"
 

@@ -28,8 +28,8 @@ def one_by_one(job, op, path=None, callers=None):
     return inside, op.pick()
 
 
-def test_the_most_common_pick_is_served_by_all_and_saved(ranks, tmp_path):
-    favourites, path = [2, 1, 2, 3], tmp_path / "cache.json"
+def test_the_first_pick_is_served_by_all_and_saved(ranks, tmp_path):
+    favourites, path = [2, 1, 1, 3], tmp_path / "cache.json"
 
     def body(job):
         op = Op(favouring(favourites[job.rank]), dynamic_tensor_specs=ROWS)
@@ -52,6 +52,15 @@ def test_no_rank_is_handed_a_pick_that_it_knows_better_than(ranks, flaw):
 
     after = -1 if flaw == "isn't listed" else 0
     assert ranks.run(body) == [(0, after)] + [(3, after)] * 3
+
+
+def test_a_pick_that_is_wrong_on_a_rank_whose_own_race_never_checked_it_is_served_by_none(ranks):
+    def body(job):
+        if job.rank != 3:
+            return one_by_one(job, Op(favouring(3)))
+        return one_by_one(job, Op(favouring(1), hook=lambda tactic, x: x + 2 if tactic == 3 else None))
+
+    assert ranks.run(body) == [(3, -1)] * 3 + [(1, -1)]
 
 
 @pytest.mark.parametrize("obstacle", ["each fails on the other", "one couldn't tune"])
@@ -105,7 +114,7 @@ def test_each_group_keeps_to_its_own_pick(ranks):
                 job.barrier()
         return op.pick(), len(Op({}, f"stage {1 - job.rank // 2}").entries())
 
-    assert ranks.run(body) == [(1, 0), (1, 0), (3, 0), (3, 0)]
+    assert ranks.run(body) == [(0, 0), (0, 0), (2, 0), (2, 0)]
 
 
 def test_a_group_outside_the_job_keeps_the_default_if_it_doesnt_meet(ranks):
