@@ -1,7 +1,9 @@
 """The tensors in a value, and their raw bits and version counters, for putting them back unnoticed."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+import mmap
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +14,7 @@ from disttune.spec.runner import attributes_of
 
 _SURELY_FITS = 64 << 20
 _PIECE = 1 << 26
+_BLOCK = 512  # bytes, of CUDA's allocator
 _INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -55,6 +58,22 @@ def copy_of(tensor: torch.Tensor, device: torch.device | None = None) -> torch.T
     device = device or tensor.device
     require_room(tensor.nbytes, device)
     return tensor.clone() if device == tensor.device else tensor.to(device)
+
+
+def copy_storages(
+    storages: Sequence[torch.UntypedStorage], device: torch.device, room_behind: int
+) -> list[torch.UntypedStorage]:
+    """In one allocation, at addresses that no other tensor gets, as an op may keep packed weights by their address."""
+    sizes = [storage.nbytes() for storage in storages]
+    *starts, end = itertools.accumulate((size + -size % _BLOCK for size in sizes), initial=_BLOCK // 2)
+    require_room(end, device)
+    if device.type == "cpu":
+        pages = mmap.mmap(-1, end + room_behind, flags=mmap.MAP_PRIVATE)
+        memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    else:
+        memory = torch.UntypedStorage(end + room_behind, device=device)
+    parts = (memory[start : start + size] for start, size in zip(starts, sizes, strict=True))
+    return [part.copy_(storage) for part, storage in zip(parts, storages, strict=True)]
 
 
 def require_room(size: int, device: torch.device) -> None:

@@ -11,7 +11,8 @@ from disttune.verify.state import CannotRestoreError
 
 _LOWEST = 1 << 22  # the heap of an executable that isn't position independent starts above this
 _SURELY_ADDRESS = 1 << 40  # a count or an index this large doesn't lie in mapped memory by chance
-_LONGEST_TABLE = 1 << 16
+_LONGEST_TABLE, _LONGEST_DISTANCES = 1 << 16, 1 << 12
+_ALIGNED_ELEMENTS = 8  # 64 bytes of the widest dtype
 
 
 def pointed_at(tensors: Iterable[torch.Tensor], numbers: Iterable[int]) -> list[torch.Tensor]:
@@ -36,16 +37,39 @@ def pointed_at(tensors: Iterable[torch.Tensor], numbers: Iterable[int]) -> list[
 def at_distances(tensors: Sequence[torch.Tensor], numbers: Iterable[int]) -> list[torch.Tensor]:
     """Each storage with a tensor that starts one of `numbers` of elements away from one of `tensors`.
 
-    A number that could be a size or a stride of one of them is taken for that.
+    A number that could be a size or a stride of one of them is left to `room_for_distances`.
     """
-    most = max((tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors), default=0)
+    most = _most_elements(tensors)
     distances = {number for number in numbers if not -1 <= number <= most}
     if not distances:
         return []
-    bounds, own = _mapped_bounds(), {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    bounds = _mapped_bounds()
     starts = {tensor.data_ptr() + distance * tensor.itemsize for tensor in tensors for distance in distances}
     mapped = {start for start in starts if bisect.bisect_right(bounds, start) % 2}
-    return [found for found in _storages_at([], mapped) if found.data_ptr() not in own] if mapped else []
+    return _storages_at([], mapped) if mapped else []
+
+
+def room_for_distances(tensors: Sequence[torch.Tensor], numbers: Iterable[int]) -> int:
+    """The bytes to leave behind copies of `tensors`, in case a kernel adds a seeming size to their addresses."""
+    most = _most_elements(tensors)
+    farthest = max((number for number in numbers if number <= most), default=0)
+    steps = [
+        farthest * tensor.itemsize
+        for tensor in tensors
+        if (tensor.storage_offset() + farthest) * tensor.itemsize >= tensor.untyped_storage().nbytes() > 0
+    ]
+    return max(steps) + max(tensor.untyped_storage().nbytes() for tensor in tensors) if steps else 0
+
+
+def possible_distances(tensors: Iterable[torch.Tensor], numbers: Iterable[int]) -> set[int]:
+    """`numbers`, and the values of tables that could be distances between allocations, which are aligned."""
+    tables = (tensor for tensor in tensors if tensor.dtype == torch.int64 and 0 < tensor.numel() <= _LONGEST_DISTANCES)
+    lists = (table.flatten().tolist() for table in tables)
+    return set(numbers).union(*(values for values in lists if not any(value % _ALIGNED_ELEMENTS for value in values)))
+
+
+def _most_elements(tensors: Sequence[torch.Tensor]) -> int:
+    return max((tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors), default=0)
 
 
 def _large_values(tensor: torch.Tensor) -> list[int]:

@@ -10,8 +10,17 @@ import torch
 
 from disttune.spec import TuningConfig
 from disttune.spec.inputs import checked_index
-from disttune.spec.memory import bits_of, copy_of, equal_bits, rewind_version, tensors_held_by, version_of, write_bits
-from disttune.verify.addresses import at_distances, pointed_at
+from disttune.spec.memory import (
+    bits_of,
+    copy_of,
+    equal_bits,
+    rewind_version,
+    storage_of,
+    tensors_held_by,
+    version_of,
+    write_bits,
+)
+from disttune.verify.addresses import at_distances, pointed_at, possible_distances, room_for_distances
 from disttune.verify.state import CannotRestoreError, State, gradient_of, state_of
 from disttune.verify.threads import OtherThreads, pause
 from disttune.verify.walk import reachable
@@ -72,7 +81,8 @@ class InputGuard:
     """One copy of all that the arguments hold. Only what turns out to be written is restored before each trial.
 
     Raises CannotRestoreError. `declares_all` says that the op writes nothing but `config.mutates`. `addresses` are
-    arguments that the op has from elsewhere. The copies of `outer`, which must have been restored, are shared.
+    the integer arguments of a kernel that computes with pointers. The copies of `outer`, which must have been restored,
+    are shared.
     """
 
     def __init__(
@@ -81,7 +91,7 @@ class InputGuard:
         arguments: Arguments,
         *,
         declares_all: bool = False,
-        addresses: Sequence[int] = (),
+        addresses: Sequence[int] | None = None,
         outer: "InputGuard | None" = None,
     ) -> None:
         inputs, kwargs = arguments
@@ -98,13 +108,16 @@ class InputGuard:
             self._add(f"input {index}", inputs[index], index in mutates)
         for name, value in kwargs.items():
             self._add(f"argument {name[1:]!r}" if name.startswith("*") else f"kwarg {name!r}", value, False)
-        distant = at_distances([item.tensor for item in self.watched], addresses)
+        tensors = [item.tensor for item in self.watched]
+        distances = set() if addresses is None else possible_distances(tensors, addresses)
+        distant = at_distances(tensors, distances)
+        self.room_behind_copies = room_for_distances(tensors, distances) if distances else 0
         self.is_anchored = bool(distant)  # a copy of an argument would lie at another distance
-        self.has_addresses = False
+        self.has_addresses = self.is_anchored
+        own = set(map(storage_of, tensors))
         if not declares_all:
-            self._add_pointed_at(
-                distant, [*addresses, *(value for value in self.objects.values() if type(value) is int)]
-            )
+            numbers = [*(addresses or ()), *(value for value in self.objects.values() if type(value) is int)]
+            self._add_pointed_at([tensor for tensor in distant if storage_of(tensor) not in own], numbers)
         self._first = next(tensors_held_by([*inputs, *kwargs.values()]), None)
         shared = {} if outer is None else {id(item.tensor): item.snapshot for item in outer.watched}
         for item in self.watched:

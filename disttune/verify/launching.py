@@ -1,14 +1,13 @@
 """One launch for a check: from a given start, with all that it does recorded."""
 
 import contextlib
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from disttune.spec.memory import bits_of, copy_of, require_room, storage_of, write_bits
+from disttune.spec.memory import bits_of, copy_of, copy_storages, storage_of, write_bits
 from disttune.timing import Timer
 from disttune.verify.guard import Arguments, InputGuard, Watched
 from disttune.verify.layout import take_memory
@@ -22,7 +21,6 @@ from disttune.verify.walk import replaced
 Run = Callable[[Arguments, Mapping[int, Any]], Any]
 
 _SPARE_BYTES = 64 << 20
-_HALF_BLOCK = 256  # bytes, of CUDA's allocator
 
 
 class RecordedLauncher:
@@ -72,7 +70,7 @@ class RecordedLauncher:
         guard, returned, errors = self._guard, list[Any](), list[Exception]()
         guard.notice_others()
         guard.restore()
-        copies = _copies_with({item: bits for item, bits in start.items() if not item.written})
+        copies = _copies_with({item: bits for item, bits in start.items() if not item.written}, guard)
         # Where arguments overlap, the last one's values stand.
         is_shared = len({storage_of(copy) for copy in copies.values()}) < len(copies)
         given = {item: _bits(copy).clone() if is_shared else start[item] for item, copy in copies.items()}
@@ -125,33 +123,22 @@ class RecordedLauncher:
         return Results(leaves, written, self._randomness.drawn(), memory, whole, returns_none)
 
 
-def _copies_with(start: Mapping[Watched, torch.Tensor]) -> dict[Watched, torch.Tensor]:
+def _copies_with(start: Mapping[Watched, torch.Tensor], guard: InputGuard) -> dict[Watched, torch.Tensor]:
     """Tensors like the arguments in all but their values: in strides, alignment, attributes and what they share."""
     storages: dict[int | None, torch.UntypedStorage] = {}
+    for device in {item.tensor.device for item in start}:
+        own = {storage_of(item.tensor): item.tensor.untyped_storage() for item in start if item.tensor.device == device}
+        storages.update(zip(own, copy_storages(list(own.values()), device, guard.room_behind_copies), strict=True))
     copies = {}
     for item, bits in start.items():
         tensor = item.tensor
-        if (address := storage_of(tensor)) not in storages:
-            storages[address] = _copy_of_storage(tensor.untyped_storage())
         copy = copies[item] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        copy.set_(storages[address], tensor.storage_offset(), tensor.shape, tensor.stride())
+        copy.set_(storages[storage_of(tensor)], tensor.storage_offset(), tensor.shape, tensor.stride())
         write_bits(_bits(copy), bits)
         vars(copy).update(vars(tensor))
         if (gradient := gradient_of(tensor)) is not None and gradient.dtype == copy.dtype:
             copy.grad = gradient
     return copies
-
-
-def _copy_of_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """At an address that the allocator won't give to a tensor, as an op may keep packed weights by their address."""
-    size = storage.nbytes()
-    require_room(size, storage.device)
-    if storage.device.type == "cpu":
-        memory = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
-    else:
-        memory = torch.UntypedStorage(size + _HALF_BLOCK, device=storage.device)[_HALF_BLOCK:]
-    memory.copy_(storage)
-    return memory
 
 
 def _in_form_of(argument: Any, copy: torch.Tensor) -> Any:

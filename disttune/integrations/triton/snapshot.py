@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from disttune.spec.memory import require_room
+from disttune.spec.memory import copy_storages, require_room
 from disttune.triton_internals.frozen_call import CannotFreeze, FrozenCall, is_constant
+from disttune.verify.addresses import possible_distances, room_for_distances
 
 _ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is aligned in another way
 
@@ -28,11 +29,15 @@ class Snapshot:
     def __init__(self, call: FrozenCall, device: torch.device) -> None:
         """Copies nothing yet."""
         self.device = device
+        self._tensors: list[torch.Tensor] = []
         self._storages: dict[int, torch.Tensor] = {}
         self.call = call.exchanged(self._stored)
         spans = sorted((start, start + storage.nbytes) for start, storage in self._storages.items())
         if any(end > start for (_, end), (start, _) in itertools.pairwise(spans)):
             raise CannotFreeze
+        numbers = (value for value in call.arguments.values() if type(value) is int)
+        self._room_behind = room_for_distances(self._tensors, possible_distances(self._tensors, numbers))
+        self._tensors.clear()
         self.nbytes = sum(end - start for start, end in spans)
 
     def take(self) -> None:
@@ -44,7 +49,8 @@ class Snapshot:
 
     def restored(self) -> FrozenCall:
         """Raises torch.OutOfMemoryError."""
-        storages = {start: host.to(self.device, copy=True).untyped_storage() for start, host in self._storages.items()}
+        hosts = [host.untyped_storage()[: host.nbytes] for host in self._storages.values()]
+        storages = dict(zip(self._storages, copy_storages(hosts, self.device, self._room_behind), strict=True))
 
         @functools.cache  # a tensor that was passed twice is one object again
         def tensor(view: _View) -> torch.Tensor:
@@ -59,6 +65,7 @@ class Snapshot:
             return _each(self._stored, value)
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.device != self.device:
             raise CannotFreeze
+        self._tensors.append(value)
         storage = value.untyped_storage()
         whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
         start = storage.data_ptr()

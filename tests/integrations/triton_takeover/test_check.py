@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from disttune import autotune
+from disttune.verify import launching
 from tests.integrations.triton_takeover.kernels import DEVICE, FAST, SLOW, config, grid, tuned
 from tests.tuner.scripted import evidence, stats
 
@@ -113,6 +114,40 @@ def test_a_tensor_at_a_distance_from_an_argument_is_restored_and_compared():
     distance, expected = (target.data_ptr() - x.data_ptr()) // 4, target + x
     assert winner(tuned(add_at_distance, racing((16, 32), 32)), grid, x, distance, WIDTH) == 32
     assert torch.equal(target, expected)
+
+
+@triton.jit
+def add_by_table(X, table, n, BLOCK: tl.constexpr):
+    add_at_distance(X, tl.load(table), n, BLOCK)
+
+
+def test_so_is_one_whose_distance_is_in_a_table():
+    target, x = sorted((random(WIDTH), random(WIDTH)), key=torch.Tensor.data_ptr)
+    table, expected = torch.tensor([(target.data_ptr() - x.data_ptr()) // 4], device=DEVICE), target + x
+    assert winner(tuned(add_by_table, racing((16, 32), 32)), grid, x, table, WIDTH) == 32
+    assert torch.equal(target, expected)
+
+
+@triton.jit
+def double_twice(X, Y, distance, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    doubled = 2 * tl.load(X + at, at < n)
+    tl.store(Y + at, doubled, at < n)
+    tl.store(X + distance + at, doubled, at < n)
+
+
+def test_a_distance_that_looks_like_a_size_leads_from_a_copy_to_no_memory_of_the_program(monkeypatch):
+    both, y, allocations, allocate = torch.ones(2, 4096, device=DEVICE), random(4096), [], launching.copy_storages
+    x, target = (torch.empty(0, device=DEVICE).set_(both.untyped_storage()[n << 14 : n + 1 << 14]) for n in (0, 1))
+
+    def copying(storages, device, room_behind):
+        allocations.append(room_behind)
+        return allocate(storages, device, room_behind)
+
+    monkeypatch.setattr(launching, "copy_storages", copying)
+    assert winner(tuned(double_twice, racing((1024, 2048), 2048)), grid, x, y, 4096, 4096) == 2048
+    assert allocations and min(allocations) >= target.nbytes
+    assert (x == 1).all() and (y == 2).all() and (target == 2).all()
 
 
 @triton.jit
