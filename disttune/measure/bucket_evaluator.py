@@ -74,7 +74,7 @@ class BucketEvaluator(Evaluator):
         launcher = self._isolated or self._local
         super().__init__(launcher, repr(call.op), note)
         self._run_once = launcher.run_once
-        self._check = BucketCheck(spec, self.listing, Variants(call, space, bucket), self._guard, launcher)
+        self._check = BucketCheck(spec, self.listing, Variants(call, space, bucket), self._local, launcher)
         self._lockstep, self._history = lockstep, history
         # On CUDA the host's cost stays out of a sample, so a kernel that is loaded needs no untimed launch.
         is_plain = call.device.type == "cuda" and not (lockstep or isolation or config.use_cuda_graph)

@@ -7,14 +7,15 @@ from contextvars import ContextVar
 
 from disttune.measure.isolated_launcher import IsolatedBucketLauncher
 from disttune.measure.local_launcher import LaunchSpec, LocalLauncher
-from disttune.measure.reports import CheckResult
+from disttune.measure.reports import CheckResult, Failure
 from disttune.measure.variants import Variant, Variants
 from disttune.serving.call import Candidate
 from disttune.serving.listing import Listing
 from disttune.timing.compiling import first_launches
 from disttune.verify.election import Agreement, elect
-from disttune.verify.guard import Arguments, InputGuard
+from disttune.verify.guard import Arguments
 from disttune.verify.state import CannotRestoreError
+from disttune.verify.verifier import VerificationError
 
 # The program may never have a variant's sizes, so an op inside a tactic isn't tuned for them, and doesn't miss.
 ON_VARIANT = ContextVar("on_variant", default=False)
@@ -23,17 +24,18 @@ _VOTERS = 6  # each may cost a compilation, but only after a mismatch
 
 
 class BucketCheck:
-    """`guard` is this process's, wherever `launcher` runs the candidates."""
+    """`local` guards the arguments, wherever `launcher` runs the candidates."""
 
     def __init__(
         self,
         spec: LaunchSpec,
         listing: Listing,
         variants: Variants,
-        guard: InputGuard,
+        local: LocalLauncher,
         launcher: LocalLauncher | IsolatedBucketLauncher,
     ) -> None:
-        self._spec, self._listing, self._variants, self._guard = spec, listing, variants, guard
+        self._spec, self._listing, self._variants, self._guard = spec, listing, variants, local.guard
+        self._write_same_bits = local.write_same_bits
         self._run_once, self._compare = launcher.run_once, launcher.compare
         self._family = spec.family_of
         self._has_fallback = not spec.traits.is_foreign
@@ -56,6 +58,9 @@ class BucketCheck:
         )
         if checked.failure or checked.default:
             return checked
+        if reference is not None and self._changes_bits(candidate, reference):
+            error = VerificationError("it rounds unlike the configuration that the program's first launch has run")
+            return CheckResult(Failure.of(self._spec.rank, error))
         with contextlib.closing(
             self._served(candidate, list(self._variants.named) if names is None else names)
         ) as served:
@@ -66,6 +71,12 @@ class BucketCheck:
         # Spaces with one digest may still differ in a few points.
         has_one_list = all(other and other.digest == self._listing.digest and candidate in other for other in lists)
         return objection or checked._replace(has_one_list=has_one_list)
+
+    def _changes_bits(self, candidate: Candidate, reference: Candidate) -> bool:
+        """A first launch that was outvoted, or that doesn't repeat its own bits, has none that are worth keeping."""
+        if candidate == reference or self._spec.tactic_of(reference) != self._spec.traits.went_on_with:
+            return False
+        return not self._write_same_bits([reference, candidate]) and self._write_same_bits([reference, reference])
 
     def _on_bucket(self, candidate: Candidate, launched: Sequence[Candidate]) -> tuple[Candidate, CheckResult]:
         if self._has_fallback:

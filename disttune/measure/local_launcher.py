@@ -324,9 +324,8 @@ class LocalLauncher:
                     error = timer.first_launch(launch, self._before())
             except Exception:
                 raise
-            except BaseException:  # abandoned for a compilation, perhaps after a write
-                if not self._spec.traits.is_foreign:  # a single kernel hasn't run yet
-                    self.guard.notice_writes()
+            except BaseException:  # abandoned for a compilation, perhaps after a write or a kernel's hook
+                self.guard.notice_writes()
                 raise
             again = functools.partial(self._untimed.first_launch, launch, self.guard.restore)
             repeat = None if self._spec.lockstep else again

@@ -2,7 +2,8 @@
 
 A Triton kernel has no default that is known to be right, as its own tuner runs only the fastest configuration. So the
 first one stands in only if it writes the same bits as those that are most unlike it. Equal rounding isn't enough: a
-checkpoint's recomputation must repeat its forward pass, and replicas must stay equal.
+checkpoint's recomputation must repeat its forward pass, and replicas must stay equal. For that reason the winner,
+too, must write those bits.
 """
 
 import time

@@ -45,13 +45,16 @@ class Traits:
     # a lock. A launch keeps no state. It has no fallback: one of its tactics is the reference.
     is_foreign = False
 
+    # The program has gone on with this tactic, so a pick must write the same bits.
+    went_on_with: Any = None
+
     def with_arguments(self, others: Mapping[int, Any]) -> TunableRunner | None:
         """For a runner that holds its arguments: the same launch, with the tensors in `others` exchanged by id."""
         return None
 
-    def integers(self) -> list[int]:
-        """The integer arguments that it holds, which may be addresses."""
-        return []
+    def integers(self) -> list[int] | None:
+        """For a kernel that computes with pointers: its integer arguments, which may be addresses or distances."""
+        return None
 
     def overwritable(self) -> list[Any]:
         """The arguments that its author says it may overwrite, which may be outputs or workspaces."""

@@ -42,6 +42,7 @@ class DeferredRace:
         self.owner: object = scope
         self.nbytes = snapshot.nbytes
         self._kernel, self._site, self._runner = kernel, kernel.site, runner.of(snapshot.call)
+        self._runner.went_on_with = tactics_of(runner.picks)[runner.picks.index(default)]
         self._snapshot, self._default, self._pool, self._scope = snapshot, default, pool, scope
         self._scratch_allocator, kind = allocator.current(), snapshot.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)  # the check reads it

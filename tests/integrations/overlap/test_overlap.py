@@ -100,6 +100,16 @@ def test_configurations_that_round_differently_do_not_take_turns(monkeypatch):
     assert picks_at_close == [picks()], "its compilations weren't cut short"
 
 
+def test_a_winner_outside_the_sample_that_rounds_differently_is_not_picked(monkeypatch):
+    monkeypatch.setattr("disttune.selection.deferral.extremes", ends := lambda tactics: [min(tactics), max(tactics)])
+    monkeypatch.setattr("disttune.integrations.triton.overlap.extremes", ends)
+    kernel, (x, out), again = make_kernel(scales=(2, 2, 2 + 2**-21, 2 + 2**-21)), tensors(), tensors()[1]
+    with autotune():
+        assert launch(kernel, x, out) == FIRST and not picks()
+        assert launch(kernel, x, again) not in (256, 512)
+    assert torch.equal(out, again)
+
+
 def test_the_default_is_the_first_that_compiles():
     kernel, (x, out) = make_kernel(scales=(0,)), tensors()
     with autotune():
