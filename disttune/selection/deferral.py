@@ -6,7 +6,6 @@ checkpoint's recomputation must repeat its forward pass, and replicas must stay 
 too, must write those bits.
 """
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from disttune.measure.reports import Failure
 from disttune.selection.joining import meets_at_every_call
 from disttune.selection.scheduler import deal
 from disttune.selection.sources import is_list_guided
-from disttune.selection.tune_call import participant_in, working
+from disttune.selection.tune_call import participant_in, spending, working
 from disttune.serving.call import Call
 from disttune.session.scope import Scope
 from disttune.spec import DistributedTuningStrategy as Strategy
@@ -53,15 +52,8 @@ class Deferral:
 
     def agreeing_sample(self, tactics: Sequence[dict[str, Any]]) -> list[int] | None:
         """The `extremes` of the tactics that run, if they are interchangeable and some are left to compile."""
-        participant, started = self._participant, time.monotonic()
-        scope = participant.scope
-        try:
-            with scope.budget.spending(), working(participant):
-                return self._agreeing_sample(tactics)
-        finally:
-            elapsed_s = time.monotonic() - started
-            scope.state.stats.of(participant.call.op).tuning_s += elapsed_s
-            scope.session.summary.tuning_s += elapsed_s
+        with spending(self._participant), working(self._participant):
+            return self._agreeing_sample(tactics)
 
     def _agreeing_sample(self, tactics: Sequence[dict[str, Any]]) -> list[int] | None:
         participant, left = self._participant, dict(enumerate(tactics))

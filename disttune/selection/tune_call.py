@@ -157,10 +157,9 @@ def _is_rival(call: Call, pick: Candidate | str | None) -> bool:
 
 @contextlib.contextmanager
 def _tuning(participant: Participant, plan: Plan | OpenMiss) -> Iterator[Barred | None]:
-    op, scope, started = participant.call.op, participant.scope, time.monotonic()
-    doing = f"tuning {op!r}"
+    scope, doing = participant.scope, f"tuning {participant.call.op!r}"
     try:
-        with scope.budget.spending(), working(participant) as barred:
+        with spending(participant), working(participant) as barred:
             yield barred
     except BaseException as error:
         # The others are waiting for this rank, whether or not its caller carries on.
@@ -169,9 +168,18 @@ def _tuning(participant: Participant, plan: Plan | OpenMiss) -> Iterator[Barred 
         elif channel is not None:
             scope.session.abort(doing, error)
         raise
+
+
+@contextlib.contextmanager
+def spending(participant: Participant) -> Iterator[None]:
+    """The time counts against the budget, and in the statistics."""
+    scope, started = participant.scope, time.monotonic()
+    try:
+        with scope.budget.spending():
+            yield
     finally:
         elapsed_s = time.monotonic() - started
-        scope.state.stats.of(op).tuning_s += elapsed_s
+        scope.state.stats.of(participant.call.op).tuning_s += elapsed_s
         scope.session.summary.tuning_s += 0.0 if scope.state.ops_in_progress else elapsed_s
 
 

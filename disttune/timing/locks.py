@@ -26,9 +26,9 @@ class ProcessLock:
     One that can't be had in `wait_s` is done without, since a disturbed sample is better than a hang.
     """
 
-    def __init__(self, path: Path, wait_s: float = WAIT_S, poll_s: float = _POLL_S) -> None:
+    def __init__(self, path: Path, wait_s: float = WAIT_S) -> None:
         self._path = path
-        self._wait_s, self._poll_s = wait_s, poll_s
+        self._wait_s = wait_s
         self._mutex = threading.Lock()
         self._depth = 0
         self._descriptor: int | None = None
@@ -67,7 +67,7 @@ class ProcessLock:
         descriptor = _open_shared(self._path)
         try:
             # A holder that is stuck, stopped in a debugger for example, costs the full wait only once.
-            self._is_stuck = not _lock(descriptor, mode, 0 if self._is_stuck else self._wait_s, self._poll_s)
+            self._is_stuck = not _lock(descriptor, mode, 0 if self._is_stuck else self._wait_s)
             if self._is_stuck:
                 warn_once("Another process has held %s for over %g s; timing beside it.", self._path, self._wait_s)
             else:
@@ -94,7 +94,7 @@ def _open_shared(path: Path) -> int:
     return os.open(path, flags | (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY))
 
 
-def _lock(descriptor: int, mode: int, wait_s: float, poll_s: float) -> bool:
+def _lock(descriptor: int, mode: int, wait_s: float) -> bool:
     deadline = time.monotonic() + wait_s
     while True:
         with suppress(BlockingIOError):
@@ -102,4 +102,4 @@ def _lock(descriptor: int, mode: int, wait_s: float, poll_s: float) -> bool:
             return True
         if time.monotonic() >= deadline:
             return False
-        time.sleep(poll_s)
+        time.sleep(_POLL_S)

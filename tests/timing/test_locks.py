@@ -37,6 +37,7 @@ class Polling:
 
 @pytest.fixture(autouse=True)
 def polling(monkeypatch):
+    monkeypatch.setattr("disttune.timing.locks._POLL_S", 1)
     monkeypatch.setattr(locks, "time", polling := Polling())
     return polling
 
@@ -71,13 +72,13 @@ def test_it_dies_with_its_holder(path, polling, caplog):
     with subprocess.Popen([sys.executable, "-c", HOLD, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         polling.meanwhile = lambda: (holder.kill(), holder.wait())
-        with ProcessLock(path, poll_s=1):
+        with ProcessLock(path):
             assert polling.waited_s == 1 and is_held(path)
     assert not caplog.records
 
 
 def test_a_stuck_holder_costs_one_wait_and_one_warning(path, polling, caplog):
-    waiter = ProcessLock(path, wait_s=8, poll_s=1)
+    waiter = ProcessLock(path, wait_s=8)
     with ProcessLock(path):
         for _ in range(20):
             with waiter:
@@ -111,7 +112,7 @@ def test_untimed_work_keeps_clear_of_timing_but_not_of_other_untimed_work(path, 
         for _ in range(2):
             untimed.enter_context(ProcessLock(path, wait_s=0).shared())
         polling.meanwhile = untimed.close
-        with ProcessLock(path, poll_s=1):
+        with ProcessLock(path):
             assert polling.waited_s == 1
     assert not caplog.records
 
