@@ -122,3 +122,12 @@ def run_python(source, *arguments, **variables):
     prelude = "import os, sys\nfrom tests.tuner.scripted import *\nClock.install()\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=200)
+
+
+def raising(*tactics):
+    def body(inputs, tactic):
+        if tactic in tactics:
+            raise RuntimeError(f"{tactic} is out of shared memory")
+        return inputs[0] + 1
+
+    return body

@@ -26,6 +26,7 @@ from tests.tuner.scripted import (
     by_rows,
     entries,
     pick,
+    raising,
     restart,
     rows,
     stats,

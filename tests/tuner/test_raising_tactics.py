@@ -1,6 +1,5 @@
 """Tactics that raise while they are tuned."""
 
-
 import pytest
 import torch
 
@@ -15,6 +14,7 @@ from tests.tuner.scripted import (
     entries,
     failures,
     pick,
+    raising,
     rows,
     stats,
     tune,
@@ -22,15 +22,6 @@ from tests.tuner.scripted import (
 )
 
 pytestmark = pytest.mark.usefixtures("scripted")
-
-
-def raising(*tactics):
-    def body(inputs, tactic):
-        if tactic in tactics:
-            raise RuntimeError(f"{tactic} is out of shared memory")
-        return inputs[0] + 1
-
-    return body
 
 
 def test_a_tactic_that_raises_is_recorded_and_skipped(caplog):
