@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from disttune import ops as ops
+    from disttune import testing as testing
     from disttune.cache import CacheError
     from disttune.comm import Communicator, DistributedError, Mapping, MPIDist, TorchDist
     from disttune.integrations.decorator import tunable
@@ -79,8 +80,8 @@ importlib.import_module("disttune.startup").stand_by()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("disttune.ops")
+    if name in ("ops", "testing"):
+        return importlib.import_module(f"disttune.{name}")
     if name in __all__:
         for package in _PACKAGES:
             module = importlib.import_module(f"disttune.{package}")
@@ -91,4 +92,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "ops"]
+    return [*__all__, "ops", "testing"]

@@ -39,6 +39,7 @@ class Job(NamedTuple):
     kernels: str | None = None
     miss_log: str | None = None
     flashinfer: bool = True
+    check_all: bool = False
 
 
 job: Job | None = None

@@ -3,12 +3,10 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from tests.ranks.pool import Pool, Ranks
-
-_POOL = pytest.StashKey[Pool]()
 _TESTS = Path(__file__).parent
 # The marker of a package or a file. The innermost counts, so a new test is always in one group.
 _GROUPS = {
@@ -53,6 +51,8 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_itemcollected(item):
     item.add_marker(_group_of(item.path))
+    if "ranks" in item.fixturenames:  # one pool serves both back ends, as its ranks form a gloo group too
+        item.add_marker(pytest.mark.ranks(4, backend="mpi", timeout_s=90))
 
 
 def pytest_collection_modifyitems(items):
@@ -85,25 +85,23 @@ def real_clock_afterwards():
         scheduler.time = time
 
 
-@pytest.fixture(scope="session")
-def mpi_pool_executor(request):
-    """An `MPIPoolExecutor` with four workers, which also form a gloo group. It starts once, as that is slow."""
-    pool = request.config.stash[_POOL] = Pool()
-    yield pool.start()
-    pool.stop()
-
-
 @pytest.fixture(params=["mpi", "gloo"], ids=["MPIDist", "TorchDist"])  # pytest-mpi skips any test with the id "mpi"
-def ranks(request, mpi_pool_executor):
-    """Runs a function on the pool's workers as the ranks of a job, once for each back end."""
-    return Ranks(request.config.stash[_POOL], request.param)
+def ranks(request, rank_pool):
+    """Runs a function on the ranks of a job, with the scripted clock, once for each back end."""
+    return Ranks(rank_pool, request.param)
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_unconfigure(config):
-    pool = config.stash.get(_POOL, None)
-    if pool is not None and pool.is_stuck:
-        # Python would wait at exit for the executor's thread, and MPI for the workers.
-        sys.stdout.flush()
-        pool.kill()
-        os._exit(pytest.ExitCode.TESTS_FAILED)
+class Ranks:
+    def __init__(self, pool, backend):
+        self._pool, self.backend = pool, backend
+
+    def run(self, body, size=4):
+        """What `body(job)` returns on each of the first `size` ranks."""
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
+            return self._pool.run(_as_job, body, self.backend, size)[:size]
+
+
+def _as_job(*args):
+    from tests.ranks import worker  # it starts MPI
+
+    return worker.run(*args)

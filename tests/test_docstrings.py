@@ -15,7 +15,7 @@ from tests.tuner.conftest import fresh_tuner  # noqa: F401
 
 PUBLIC = {
     name: getattr(module, name)
-    for module in (disttune, disttune.ops, disttune.integrations.triton)
+    for module in (disttune, disttune.ops, disttune.testing, disttune.integrations.triton)
     for name in module.__all__
 } | {"ProfilingCache": ProfilingCache}  # users reach it as `AutoTuner.profiling_cache`
 MEMBERS = {

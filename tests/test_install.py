@@ -1,5 +1,6 @@
 """The package as its users get it: built from the tracked files alone, and used far from the checkout."""
 
+import re
 import shutil
 import sys
 import tarfile
@@ -19,6 +20,13 @@ from disttune.ops import linear
 
 linear(torch.ones(1, 8), torch.ones(8, 8))
 pathlib.Path("imported").write_text(disttune.__file__)
+"""
+WHERE = """
+def where():
+    return type(disttune.init()).__name__, "installed/disttune" in disttune.__file__
+
+def test_where(rank_pool):
+    assert rank_pool.run(where) == [("MPIDist", True)] * 2
 """
 
 
@@ -62,6 +70,14 @@ def test_from_a_wheel(source, tmp_path):
     with tarfile.open(sdist) as archive:
         assert any(name.endswith("/LICENSE") for name in archive.getnames())
     install_and_tune(wheel, tmp_path, [sys.executable, tmp_path / "installed/bin/disttune", "tune"])
+
+    # The manual's example, with only the wheel's entry point to load the plugin.
+    project = tmp_path / "project"
+    (project / "tests").mkdir(parents=True)
+    example = re.search(r"```python\n(# test_project.py\n.*?)```", (ROOT / "docs/writing-ops.md").read_text(), re.S)[1]
+    (project / "tests/test_project.py").write_text(example + WHERE)
+    options = ["--strict-markers", "--import-mode=importlib", "-W", "error"]
+    assert " 4 passed" in run([sys.executable, "-m", "pytest", *options], project, PYTHONPATH=tmp_path / "installed")
 
 
 def test_from_a_git_url(source, tmp_path):

@@ -47,6 +47,7 @@ class TuneOptions(ScriptOptions):
     skip: list[str]
     misses: list[str]
     retune: bool
+    check_all: bool
     quiet: bool
     ranks: int
 
@@ -77,6 +78,7 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     add("--skip", metavar="OP", action="append", default=[], help="don't tune this op; may be repeated")
     add("--kernels", metavar="DIR", type=_folder, help="store the compiled Triton kernels that serving needs here")
     add("--misses", metavar="FILE", type=_log, action="append", default=[], help="also tune this miss log's buckets")
+    add("--check-all", action="store_true", help="compare every tactic with the default, and fail if one is wrong")
     add("--retune", action="store_true", help="tune again what the cache has already")
     add("--quiet", action="store_true", help="show only warnings and errors")
     add("-n", dest="ranks", metavar="RANKS", type=count, default=1, help="start this many local ranks")

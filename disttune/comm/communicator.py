@@ -103,6 +103,21 @@ class Communicator:
         call = f"allreduce_max() of shape {values.shape}"
         return np.asarray(self._exchange(call, values, lambda arrays: np.max(arrays, axis=0)))
 
+    def catch_up(self) -> None:
+        """For disttune's own use. Passes over the steps at which the others have timed out waiting for this rank.
+
+        A rank that has failed before such a step would otherwise be one behind for good.
+        """
+
+        def was_missed(*address: Any) -> bool:
+            return (self.mailbox.abort_cause(address) or "").startswith("timed out")
+
+        self.mailbox.refresh()
+        while was_missed("autotune", self.scopes_opened + 1, "world", 1):
+            self.scopes_opened += 1
+        while was_missed(*self.channel.address, self.channel.rounds + 1):
+            self.channel.rounds += 1
+
     def _exchange(self, call: str, item: Any, decide: Callable[[list[Any]], Any]) -> Any:
         if self.world_size > 1:
             refuse_if_barred(f"the communicator's {call}")

@@ -140,6 +140,15 @@ class Mailbox:
             if receipt() or waited > limit_s:
                 return
 
+    def refresh(self) -> None:
+        """Read all that has been sent by now. One poll may only set the transport going."""
+        with contextlib.suppress(DistributedError):  # the next wait reports it
+            with self._lock:
+                receipt = self.transport.send([], b"", last=True)
+            self.deliver(receipt, _ABORT_DELIVERY_S)
+            self.poll()
+            self.poll()
+
     def note_work(self, doing: str | None) -> str | None:
         """Say what tuning work this rank is in, if any, for ranks that wait for it. Returns the previous note."""
         previous, self._work, self._changed_at = self._work, doing, time.monotonic()

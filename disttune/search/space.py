@@ -98,6 +98,20 @@ def listed(space: Space, limit: int) -> list[dict[str, Any]] | None:
     return None
 
 
+def sampled(space: Space, count: int) -> list[dict[str, Any]]:
+    """The same points each time: the default, then those that show each parameter's values, then random ones."""
+    grid, rng = space._grid, np.random.default_rng(0)
+    for effort in EFFORTS:
+        codes, is_all = grid.draw(rng, effort)
+        if is_all or len(codes) >= count:
+            break
+    chosen, unseen = [grid.default], codes != np.array(grid.default)
+    while len(chosen) < count and unseen.any():
+        chosen += as_tuples(best := codes[[unseen.sum(axis=1).argmax()]])
+        unseen &= codes != best
+    return [grid.candidate(code) for code in islice(dict.fromkeys([*chosen, *as_tuples(codes)]), count)]
+
+
 def probe(space: Space) -> list[bool]:
     """What each constraint says of some fixed combinations, so that an edit of it shows, unless it changes very few."""
     grid, rng = space._grid, random.Random(0)  # `random()` is the same in every release of Python

@@ -35,6 +35,7 @@ class Deferral:
         is_isolated = scope.state.isolate_s is not None or bool(scope.session.crashes.notes_on(participant.call))
         # Ranks that meet at every call would wait for one that has deferred, and they may not all choose to.
         must_be_now = scope.may_never_end or bool(scope.state.ops_in_progress) or meets_at_every_call(participant)
+        must_be_now |= scope.state.check_all is not None
         # A guided search compiles only some of the list, and the background would compile it all.
         count = len(participant.call.runners[0].get_valid_tactics([], participant.space.profile(self._bucket)))
         is_guided = is_list_guided(participant.call, count, scope.settings.max_trials, scope.budget.left_s)

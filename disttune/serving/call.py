@@ -88,6 +88,11 @@ class Call:
     def identity_of(self, candidate: Candidate) -> str:
         return self.identities[self.names.index(candidate.runner)]
 
+    def label(self, candidate: Candidate, default: Any = FALLBACK) -> str:
+        """As the op's author knows it. `default` is their name for the fallback, encoded."""
+        text = describe_tactic(default if candidate.is_fallback else candidate.tactic)
+        return text if len(self.runners) == 1 else f"{text} of {candidate.runner}"
+
     def picked_in(self, entry: Entry) -> Candidate:
         name = dict(zip(self.identities, self.names, strict=True)).get(entry.runner, entry.runner)
         return Candidate(name, tactic_text(entry.tactic), entry.tactic)

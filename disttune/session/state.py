@@ -16,6 +16,7 @@ from disttune.serving.stats import Statistics
 from disttune.serving.table import EntryTable
 from disttune.session.agreement import Agreement
 from disttune.session.deferred import DeferredRaces
+from disttune.session.findings import CheckAll
 from disttune.session.missed import MissedBuckets
 from disttune.spec import TunableRunner, TuningConfig
 
@@ -29,12 +30,18 @@ class TunerState:
         self.agreement = Agreement(self.notices)
         self.misses: MissLog | None = None  # kept only where a command will list them, or a file gets them
         self.missed: MissedBuckets | None = None  # under `tune --misses`
+        self.check_all: CheckAll | None = None  # under `tune --check-all`, and in `check_tactics`
         self.on_tuned: Callable[[], None] = lambda: None  # after a call's tuning
         self.isolate_s: float | None = None  # for ops whose config has no timeout_s
         self.crashes: set[Note] = set()  # what earlier runs were launching when they died
         self.ops_in_progress: list[str] = []  # those being tuned, outermost first
         self.deferred = DeferredRaces()
         self.attach(Mapping(), Communicator())
+
+    @property
+    def only_checks(self) -> bool:
+        """Then nothing is tuned, so a call without a pick is no miss."""
+        return self.check_all is not None and not self.check_all.tunes
 
     def log_misses(self, path: str | None, *, warns: bool = True) -> MissLog:
         """Count misses from now on, and append them to `path`, if there is one."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from disttune.cache import Entry, StorageKey, merge_into
+from disttune.session.findings import Finding
 
 
 @dataclass
@@ -17,6 +18,7 @@ class RunSummary:
     tuning_s: float = 0.0  # on the rank that spent most
     skipped: set[str] = field(default_factory=set)  # the ops among `skip_ops` that were called
     unshown: set[int] = field(default_factory=set)  # the ranks that have printed something which the command holds back
+    findings: set[Finding] = field(default_factory=set)  # of `--check-all`
 
     def note(self, entry: Entry, *, tuned: bool) -> None:
         self.entries[entry.storage_key] = entry
@@ -39,5 +41,6 @@ class RunSummary:
         self.skipped |= other.skipped
         self.unshown |= other.unshown
         self.withdrawn |= other.withdrawn
+        self.findings |= other.findings
         self.untuned = other.untuned | self.untuned
         self.tuning_s = max(self.tuning_s, other.tuning_s)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Self
 
+REFUSALS = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 MODULE = "triton.runtime.autotuner"
 
 Autotuner = Any
@@ -242,7 +243,7 @@ def report_timings(tuner: Autotuner, times_us: list[tuple[Pick, float]], tuning_
 
 def is_refusal(error: Exception) -> bool:
     """Whether Triton's tuner would skip a configuration that raises this. The kernel hasn't started."""
-    return type(error).__name__ in ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
+    return type(error).__name__ in REFUSALS
 
 
 def configs_of(tuner: Autotuner) -> list[Config]:

@@ -21,6 +21,10 @@ class Combination(tuple[Choice, ...]):
     """One choice for each call. It remembers which ops they were for."""
 
     ops: tuple[str, ...]
+    labels: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{op}: {label}" for op, label in zip(self.ops, self.labels, strict=True)) or "no calls"
 
 
 class Capture:
@@ -28,7 +32,7 @@ class Capture:
 
     def __init__(self) -> None:
         self.ops: list[str] = []
-        self._choices: list[list[Choice]] = []
+        self._choices: list[list[tuple[Choice, str]]] = []  # with their labels
 
     def record(self, call: Call) -> None:
         space = call.space()
@@ -42,14 +46,20 @@ class Capture:
             )
         ]
         self.ops.append(call.op)
-        self._choices.append(choices or [(call.runners[0], FALLBACK)])
+        self._choices.append([(choice, _label(call, *choice)) for choice in choices or [(call.runners[0], FALLBACK)]])
 
     def __iter__(self) -> Iterator[Combination]:
         ops = tuple(self.ops)
         for choices in itertools.product(*self._choices):
-            combination = Combination(choices)
-            combination.ops = ops
+            combination = Combination(choice for choice, _ in choices)
+            combination.ops, combination.labels = ops, tuple(label for _, label in choices)
             yield combination
+
+
+def _label(call: Call, runner: TunableRunner, tactic: Any) -> str:
+    if type(tactic) is int and tactic == FALLBACK:
+        (tactic,) = call.traits.named_default(call.inputs, call.kwargs) or (tactic,)
+    return repr(tactic) if len(call.runners) == 1 else f"{tactic!r} of {type(runner).__qualname__}"
 
 
 def _each(call: Call, tactics: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from disttune.measure.check import ON_VARIANT
+from disttune.selection.check_all import check_call
 from disttune.selection.missed_buckets import tune_with_misses
 from disttune.selection.tune_call import tune_call
 from disttune.serving.call import Call
@@ -67,8 +68,11 @@ class Chooser:
         with self.turn(call) as has_turn:
             if not has_turn:
                 return False
-            missed = self.state.missed
-            is_settled = tune_call(call, scope) if missed is None else tune_with_misses(call, scope, missed)
+            missed, is_settled = self.state.missed, False
+            if not self.state.only_checks:
+                is_settled = tune_call(call, scope) if missed is None else tune_with_misses(call, scope, missed)
+            if self.state.check_all is not None:
+                check_call(call, scope, self.state.check_all)
             self.state.on_tuned()
             return is_settled
 
@@ -90,7 +94,7 @@ class Chooser:
         if lookup.miss is None:
             state.stats.by_op[op].hits += 1
             return
-        if ON_VARIANT.get():
+        if ON_VARIANT.get() or state.only_checks:
             return
         state.stats.of(op).count_miss(lookup.shapes)
         scope = self.scopes.innermost()

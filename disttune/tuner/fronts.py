@@ -95,7 +95,8 @@ def init(
             `timeout_s` if that is less. If it is given, a `PARALLEL` miss also waits that long for the whole group.
 
     Returns:
-        The job's `Communicator`. Later calls return the same one, and change nothing.
+        The job's `Communicator`. Later calls return the same one, and only pass over the steps at which the other
+        ranks have timed out waiting for this one.
 
     >>> comm = disttune.init()
     >>> comm.rank, comm.world_size
@@ -105,6 +106,9 @@ def init(
         mapping = _communicator.mapping
         if tp_size not in (None, mapping.tp_size) or pp_size not in (1, mapping.pp_size):
             logger.warning("init() has been called already, so the groups stay as they are: %s", mapping)
+        tuner = AutoTuner.get()
+        if tuner.state.comm is _communicator and not tuner.scopes.entered:  # a forked child has left the job
+            _communicator.catch_up()
         return _communicator
     comm = join_ranks(backend, tp_size, pp_size, timeout_s, grace_s)
     bind_gpu(comm)
@@ -128,6 +132,14 @@ def join_ranks(
         with autotune(False, path):
             pass
     return comm
+
+
+def start_over() -> None:
+    """The process forgets its tuner and its job, as it should between two tests."""
+    global _communicator
+    if AutoTuner._instance is not None:
+        AutoTuner._instance.state.table.invalidate()
+    AutoTuner._instance = _communicator = None
 
 
 def _forget_group_of_one() -> None:

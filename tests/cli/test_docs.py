@@ -62,6 +62,7 @@ SCRIPTS = {
     script: body
     for name in ("api.md", "distributed.md", "integrations.md", "ops.md", "writing-ops.md")
     for script, body in scripts_in(name).items()
+    if script != "test_project.py"  # tests/test_install.py runs it
 }
 
 

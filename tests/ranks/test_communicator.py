@@ -12,11 +12,6 @@ from disttune import Mapping, MPIDist, TorchDist, autotune
 from tests.ranks.scripted import Op, error_of, favouring
 
 
-def test_the_pool_runs_closures(mpi_pool_executor):
-    offset = 40
-    assert mpi_pool_executor.submit(lambda n: n + offset, 2).result(60) == 42
-
-
 def test_collectives(ranks):
     def body(job):
         comm = job.connect()

@@ -1,13 +1,11 @@
-"""The worker side of the pool: the job that a test's function sees on each rank."""
+"""The job that a test's function sees on each rank of the `ranks` fixture."""
 
+import atexit
 import datetime
 import itertools
 import logging
-import os
-import signal
 import socket
 import time
-import traceback
 from unittest import mock
 
 import torch
@@ -15,10 +13,10 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from disttune import AutoTuner, Mapping, MPIDist, TorchDist
-from tests.ranks.pool import TASK_LIMIT_S, WORKERS
 from tests.ranks.scripted import scripted_timer
 
-_TIMEOUT = datetime.timedelta(seconds=TASK_LIMIT_S)
+WORKERS = 4
+_TIMEOUT = datetime.timedelta(seconds=60)
 _EVERYONE = tuple(range(WORKERS))
 _groups = {}
 _generations = itertools.count()
@@ -86,24 +84,15 @@ class _Recorder(logging.Handler):
         self._messages.append(record.getMessage())
 
 
-class _Overdue(BaseException):
-    pass
-
-
 def finish(request):
-    """A blocking call would spin, and hold off the alarm."""
+    """A blocking call would spin."""
     while not request.Test():
         time.sleep(0.0003)
 
 
-def process_id():
-    return os.getpid()
-
-
-def set_up():
+def _set_up():
     global _store
     torch.set_num_threads(1)
-    signal.signal(signal.SIGALRM, _interrupt)
     world = MPI.COMM_WORLD
     listener = socket.create_server(("127.0.0.1", 0)) if world.Get_rank() == 0 else None
     port = world.bcast(listener and listener.getsockname()[1])
@@ -115,32 +104,22 @@ def set_up():
             _groups["tests", members] = own
             _groups["mpi", members] = world if members == _EVERYONE else own.Dup()
     _join_gloo(None)
-
-
-def tear_down():
-    dist.destroy_process_group()
-    _groups.clear()
+    atexit.register(dist.destroy_process_group)
 
 
 def run(body, backend, size):
+    if not _groups:
+        _set_up()
     job = Job(backend, size)
     if job.rank >= size:
-        return job.rank, None, None
+        return None
     recorder, logger = _Recorder(job.warnings), logging.getLogger("disttune")
     logger.addHandler(recorder)
-    signal.alarm(TASK_LIMIT_S)
     try:
         with scripted_timer(), mock.patch.object(AutoTuner, "_instance", None):
-            return job.rank, None, body(job)
-    except BaseException:
-        return job.rank, traceback.format_exc(), None
+            return body(job)
     finally:
-        signal.alarm(0)
         logger.removeHandler(recorder)
-
-
-def _interrupt(*_):
-    raise _Overdue(f"still running after {TASK_LIMIT_S} s")
 
 
 def _memberships():

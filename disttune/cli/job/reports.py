@@ -37,9 +37,11 @@ class Report:
         pinned = {key: entry for key, entry in summary.pinned.items() if key not in told.pinned}
         untuned = dict(summary.untuned.items() - told.untuned.items())
         withdrawn = summary.withdrawn - told.withdrawn
-        if entries or pinned or untuned or withdrawn or summary.skipped != told.skipped:
+        findings = summary.findings - told.findings
+        if entries or pinned or untuned or withdrawn or findings or summary.skipped != told.skipped:
             news = RunSummary(entries, summary.tuned & entries.keys(), pinned, untuned, withdrawn, summary.tuning_s)
             news.skipped |= summary.skipped
+            news.findings |= findings
             with self._lock:
                 self._append(news)
             told.include(news)

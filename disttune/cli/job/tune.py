@@ -7,6 +7,7 @@ from pathlib import Path
 from disttune.cache import CacheError, check_writable, launch_notes, save_entries
 from disttune.cache.miss_file import LoggedMiss
 from disttune.cache.text import counted
+from disttune.cli.job.findings import report_findings
 from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, open_now, refuse_together, remove_folder
 from disttune.cli.job.logged_misses import gather_outcomes, hand_over, list_outcomes, read_logs
 from disttune.cli.job.relay import WarningRelay
@@ -24,7 +25,7 @@ from disttune.log import logger
 from disttune.session.shipping import stored_picks
 from disttune.session.summary import RunSummary
 
-_FOR_WORKERS = ("strategy", "budget", "max_trials", "skip", "retune", "isolate", "quiet", "timeout")
+_FOR_WORKERS = ("strategy", "budget", "max_trials", "skip", "retune", "isolate", "quiet", "timeout", "check_all")
 _SAVED = "the finished entries are saved in {}"
 
 
@@ -93,7 +94,8 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker, misses: list
         _conclude(summary, options, max(comm.world_size, processes))
         if options.misses:
             list_outcomes(misses, outcomes, worker.scope.state.table, options)
-    return 0 if options.kernels is None else _finish_kernels(options.kernels, worker, comm)
+    has_failed = options.check_all and comm.rank == 0 and report_findings(summary.findings, quiet=options.quiet)
+    return max(int(has_failed), 0 if options.kernels is None else _finish_kernels(options.kernels, worker, comm))
 
 
 def _finish_kernels(folder: str, worker: Worker, comm: Communicator) -> int:

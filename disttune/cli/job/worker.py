@@ -19,6 +19,7 @@ from disttune.comm.communicator import DEFAULT_TIMEOUT_S
 from disttune.comm.workers import connect_workers
 from disttune.log import logger
 from disttune.measure import progress
+from disttune.session.findings import CheckAll
 from disttune.session.summary import RunSummary
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ class Worker:
             # A server may never reach the list, so each op's first miss is also said at once.
             self.misses = state.log_misses(job.miss_log, warns=is_first)
         self.scope = scope = self._alone.enter_context(self._block(implicit=comm is None or comm.world_size == 1))
+        state.check_all = CheckAll(scope.session.summary.findings, job.max_trials, True) if job.check_all else None
         if comm is not None:
             return
         scope.may_never_end = True

@@ -23,6 +23,8 @@ Result = TypeVar("Result", covariant=True)
 class Tunable(Protocol[Result]):
     name: str
     """The op's name in the cache and in the tuner's statistics."""
+    tactics: Any
+    """The list of its tactics, with the default first, or the `Space` or the function that it was given."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result: ...
 
@@ -51,8 +53,9 @@ def tunable(
         **config: Any `TuningConfig` field, with argument names for indexes, as in `mutates=("out",)`.
 
     Returns:
-        A decorator. The function that it returns has a `name`, and `register_fake` and `register_autograd` as a
-        `torch.library.custom_op` has. A call that needs gradients runs the default unless a formula is registered.
+        A decorator. The function that it returns has its `name` and `tactics`, and `register_fake` and
+        `register_autograd` as a `torch.library.custom_op` has. A call that needs gradients runs the default unless a
+        formula is registered.
 
     >>> @disttune.tunable(tactics=["plain", "transposed"], dynamic={"x": 0})
     ... def project(x, w, *, tactic):
@@ -78,7 +81,9 @@ def tunable(
         runner = Tactics(function, parameters, tactics, version_of(source))
         tuning_config = config_from(parameters, dynamic, config)
         op = FunctionOp(name or name_of(source), parameters, runner, tuning_config, GradSearch(function, source))
-        return _wrap(function, op)
+        wrapped = _wrap(function, op)
+        wrapped.tactics = list(runner.fixed) if isinstance(runner.fixed, list) else tactics
+        return wrapped
 
     return decorate
 

@@ -126,7 +126,7 @@ def _run_chosen(
         pick, result = runner.first_that_runs(serve)
     else:
         result = _leave_to_triton(original, kernel, tuner, call.args, call.kwargs)
-    if pick is not None:
+    if pick is not None and not AutoTuner.get().state.only_checks:
         kernel.store(tuner, call.key, pick.config, item)
     return result
 

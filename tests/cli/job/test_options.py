@@ -26,12 +26,13 @@ def test_defaults():
 def test_every_option():
     flags = "--cache c.json --strategy Merge --budget 1.5 --tp 2 --pp=3 --timeout 9 --isolate 0.5 --backend gloo"
     flags += " --skip a --skip b --retune --quiet -n6 --no-triton --gpus own --kernels /srv/kernels/"
-    flags += " --misses a.jsonl --misses b.jsonl --no-flashinfer --max-trials 7"
+    flags += " --misses a.jsonl --misses b.jsonl --no-flashinfer --max-trials 7 --check-all"
     assert vars(parse(*flags.split(), "job.py")) == {
         "script": "job.py", "script_arguments": [], "flags": flags.split(), "cache": "c.json", "strategy": "merge",
         "budget": 1.5, "tp": 2, "pp": 3, "timeout": 9, "isolate": 0.5, "backend": "gloo", "skip": ["a", "b"],
         "retune": True, "quiet": True, "ranks": 6, "triton": False, "path": "job.py", "gpus": "own",
         "kernels": "/srv/kernels", "misses": ["a.jsonl", "b.jsonl"], "max_trials": 7, "flashinfer": False,
+        "check_all": True,
     }  # fmt: skip
 
 
