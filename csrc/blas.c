@@ -12,6 +12,6 @@ int disttune_blas_product(const Call *call, Sgemm sgemm) {
     // A BLAS stores by columns, so it sees y.T = weight @ x.T.
     const float alpha = call->scale, beta = call->bias ? 1 : 0;
     const float *weight = (const float *)call->weight, *x = (const float *)call->x;
-    sgemm("t", "n", &n, &m, &k, &alpha, weight, &row_stride, x, &k, &beta, call->y, &n);
+    sgemm(call->is_transposed ? "n" : "t", "n", &n, &m, &k, &alpha, weight, &row_stride, x, &k, &beta, call->y, &n);
     return DONE;
 }

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "blocks.h"
 #include "dots.h"
 #include "panels.h"
 
@@ -68,6 +69,31 @@ INLINE Columns columns_at(const int width, const Job *job, const char *weight, i
     return columns;
 }
 
+// The columns from `first` to `end` of some rows of y, from a transposed weight.
+static void multiply_strip(const Job *job, const float *x, int64_t rows, int64_t first, int64_t end, float *y) {
+    const Call *call = &job->call;
+    const int64_t item_bytes = ITEM_BYTES[call->type], row_bytes = call->row_stride * item_bytes;
+    _Alignas(LINE_BYTES) float copy[BLOCK_TERMS][BLOCK_COLUMNS] = {0};
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t c = first; c < end; c++) y[r * call->n + c] = job->bias ? job->bias[c] : 0;
+    for (int64_t term = 0; term < call->k; term += BLOCK_TERMS)
+        for (int64_t column = first; column < end; column += BLOCK_COLUMNS) {
+            const char *source = call->weight + term * row_bytes + column * item_bytes;
+            Block block = {
+                .w = (const float *)source, .stride = call->row_stride, .n = call->n, .k = call->k,
+                .terms = least(BLOCK_TERMS, call->k - term), .count = least(BLOCK_COLUMNS, end - column),
+                .next = (uintptr_t)source + BLOCK_TERMS * row_bytes, .next_stride_bytes = row_bytes,
+            };
+            if (call->type != FLOAT32 || block.count < BLOCK_COLUMNS) {
+                for (int64_t i = 0; i < block.terms; i++)
+                    if (call->type == FLOAT32) memcpy(copy[i], source + i * row_bytes, block.count * item_bytes);
+                    else widen(call->type, source + i * row_bytes, copy[i], block.count);
+                block.w = copy[0], block.stride = BLOCK_COLUMNS;
+            }
+            multiply_block(&block, x + term, rows, y + column);
+        }
+}
+
 // A band of one matrix's rows, times a strip of its columns.
 static void run_task(const Job *job, int64_t task, float *wide) {
     const Call *call = &job->call;
@@ -77,7 +103,8 @@ static void run_task(const Job *job, int64_t task, float *wide) {
     const char *weight = call->weight + matrix * call->batch_stride * ITEM_BYTES[call->type];
     const float *x = job->x + (matrix * job->matrix_rows + row) * call->k;
     float *y = call->y + (matrix * call->m + row) * call->n;
-    if (call->packs)
+    if (call->is_transposed) multiply_strip(job, x, rows, first, end, y);
+    else if (call->packs)
         for (int64_t column = first; column < end; column += PANEL_COLUMNS) {
             const Columns columns = columns_at(PANEL_COLUMNS, job, weight, column, wide);
             multiply_panels(&columns, x, rows, y + column);
@@ -118,6 +145,11 @@ static int64_t divide(Job *job) {
     if (all_bands * ceil_div(n, LINE_COLUMNS) < threads)
         job->strip_columns = columns * ceil_div(n, columns * ceil_div(threads, all_bands));
     else job->strip_columns = LINE_COLUMNS * ceil_div(n, LINE_COLUMNS * ceil_div(tasks, all_bands));
+    // A transposed weight is read along its rows, in as long runs as keep a strip of y in L2.
+    if (call->is_transposed) {
+        const int64_t each = ceil_div(4 * least(m, job->band_rows) * n, threads * BAND_BYTES);
+        job->strip_columns = BLOCK_COLUMNS * ceil_div(n, BLOCK_COLUMNS * threads * each);
+    }
     job->strips = ceil_div(n, job->strip_columns);
     return threads;
 }

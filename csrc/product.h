@@ -20,6 +20,7 @@ typedef struct {
     const Team *team;  // or NULL
     int64_t threads;
     int64_t packs;  // whether x is first transposed into panels
+    int64_t is_transposed;  // The weight is stored as [k, n]. That takes one matrix, no scale and no packing.
 } Call;
 
 int disttune_product(const Call *call);

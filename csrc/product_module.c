@@ -5,7 +5,10 @@
 #include "product.h"
 
 // A plan is a tuple of these.
-enum { SGEMM, PACKS, TYPE, BATCH, M, N, K, BATCH_STRIDE, ROW_STRIDE, SCALE, TEAM, COUNT_THREADS, ALLOCATE, FIELDS };
+enum {
+    SGEMM, PACKS, IS_TRANSPOSED, TYPE, BATCH, M, N, K, BATCH_STRIDE, ROW_STRIDE, SCALE, TEAM, COUNT_THREADS, ALLOCATE,
+    FIELDS
+};
 
 static PyObject *data_ptr;
 
@@ -22,6 +25,7 @@ static PyObject *multiply(PyObject *module, PyObject *const *args, Py_ssize_t co
     PyObject **plan = PySequence_Fast_ITEMS(args[0]), *x = args[1], *weight = args[2], *bias = args[3];
     Call call = {
         .packs = plan[PACKS] == Py_True,
+        .is_transposed = plan[IS_TRANSPOSED] == Py_True,
         .type = PyLong_AsLongLong(plan[TYPE]),
         .batch = PyLong_AsLongLong(plan[BATCH]),
         .m = PyLong_AsLongLong(plan[M]),

@@ -38,13 +38,14 @@ _BATCHED = (Batched(8), Batched(64))
 _BLOCKED = (*(Blocked("columns", size) for size in (128, 512, 2048)), *(Blocked("rows", size) for size in (64, 512)))
 
 
-def tactics(m: int, n: int, dtype: torch.dtype) -> list[Tactic]:
+def tactics(m: int, n: int, dtype: torch.dtype, *, transposed: bool = False) -> list[Tactic]:
     """The tactics worth timing for a result of `m` rows and `n` columns."""
     extent = {"rows": m, "columns": n}
     blocked = [tactic for tactic in _BLOCKED if tactic.size < extent[tactic.over] <= tactic.size * _MAX_BLOCKS]
     matvec = [MATVEC] if m <= _MAX_MATVEC_ROWS else []
     # Torch sends 16-bit products to oneDNN by itself, where the CPU suits, but float32 ones to its BLAS.
-    onednn = [ONEDNN, ONEDNN_TRANSPOSED] if dtype == torch.float32 and torch.backends.mkldnn.is_available() else []
+    has_onednn = dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    onednn = [ONEDNN, ONEDNN_TRANSPOSED] if has_onednn and not transposed else []  # each call would copy the weight
     batched = [tactic for tactic in _BATCHED if m <= _MAX_BATCHED_ROWS and n % tactic.parts == 0]
     return [TRANSPOSED, *matvec, *onednn, *blocked, *batched]
 

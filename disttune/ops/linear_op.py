@@ -26,7 +26,7 @@ _DTYPES = {
     "cpu": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "cuda": (torch.float32, torch.bfloat16, torch.float16),
 }
-_PLAIN = (*REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
+PLAIN = (*REAL, FakeTensor, FunctionalTensor)  # the last two stand for the others in a trace
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -135,7 +135,7 @@ def _allows_tf32() -> bool:
 def _is_dense(t: Tensor) -> bool:
     """Whether `t` has elements, and its memory holds them as they are. Subclasses bring their own `linear`."""
     return (
-        type(t) in _PLAIN
+        type(t) in PLAIN
         and t.layout == torch.strided
         and not t.is_nested
         and not t.is_neg()

@@ -35,11 +35,11 @@ class LinearRunner(ReadyMadeRunner):
 
     def get_valid_tactics(self, inputs: Sequence[Any], profile: Any, **kwargs: Any) -> list[Tactic]:
         x, weight, _ = inputs
-        m, (n, k) = x.shape[0], weight.shape
+        m, (n, k), transposed = x.shape[0], weight.shape, native.is_transposed(weight)
         if not x.is_cuda:
-            return [FALLBACK, *native.tactics(m, weight), *linear_cpu.tactics(m, n, x.dtype)]
+            return [FALLBACK, *native.tactics(m, weight), *linear_cpu.tactics(m, n, x.dtype, transposed=transposed)]
         gpu = tiles.describe_gpu(x.device)
-        return [FALLBACK] if gpu is None else [FALLBACK, *tiles.tactics(m, n, k, x.element_size(), gpu)]
+        return [FALLBACK, *(tiles.tactics(m, n, k, x.element_size(), gpu, transposed=transposed) if gpu else ())]
 
     def forward(self, inputs: Sequence[Any], *, tactic: Any = FALLBACK, **kwargs: Any) -> Tensor:
         x, weight, bias = inputs

@@ -23,7 +23,8 @@ _MAX_ROWS = 512  # By here a BLAS has earned back its packing of the weight.
 _MAX_BLAS_TERMS = 1 << 27  # A longer product gains under 1%, and racing the two would take many samples.
 _MAX_INT = (1 << 31) - 1
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
-_FILES = ("product.c", "blas.c", "product_module.c", "product.h", "dots.h", "panels.h", "vectors.h", "references.h")
+_HEADERS = ("product.h", "blocks.h", "dots.h", "panels.h", "vectors.h", "references.h")
+_FILES = ("product.c", "blas.c", "product_module.c", *_HEADERS)
 _FLAGS = ("-O3", "-ffp-contract=fast")  # GCC's -O2 gives little more than half the speed
 _TEAM_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _TEAM = (ctypes.c_void_p * len(_TEAM_FUNCTIONS))()
@@ -69,22 +70,28 @@ def find_sgemm() -> int:
     return 0 if sgemm is None else ctypes.cast(sgemm, ctypes.c_void_p).value or 0
 
 
+def is_transposed(weight: Tensor) -> bool:
+    """Whether an `[n, k]` weight is stored as `[k, n]`."""
+    return weight.dim() == 2 and weight.stride(0) == 1 and weight.stride(1) != 1 and min(weight.shape) > 1
+
+
 def tactics(rows: int, weight: Tensor) -> list[str]:
     """`weight` is `[..., n, k]`."""
-    if weight.dtype not in _TYPES or weight.stride(-1) != 1:
+    if weight.dtype not in _TYPES or not (weight.stride(-1) == 1 or is_transposed(weight)):
         return []
     suits = {
         NATIVE: rows <= _MAX_ROWS,
-        PACKED: _MIN_PACKED_ROWS <= rows <= _MAX_ROWS,
+        PACKED: _MIN_PACKED_ROWS <= rows <= _MAX_ROWS and not is_transposed(weight),
         BLAS: rows * weight.numel() <= _MAX_BLAS_TERMS and _fits_blas(rows, weight),
     }
     return [tactic for tactic in TACTICS if suits[tactic] and load_kernel()]
 
 
 def _fits_blas(rows: int, weight: Tensor) -> bool:
-    (n, k), row_stride = weight.shape[-2:], weight.stride(-2)
+    stored = weight.mT if is_transposed(weight) else weight
+    (count, length), row_stride = stored.shape[-2:], stored.stride(-2)
     has_sgemm = weight.is_cpu and weight.dtype is torch.float32 and find_sgemm() != 0
-    return has_sgemm and k <= row_stride and max(rows, n, row_stride) <= _MAX_INT
+    return has_sgemm and length <= row_stride and max(rows, count, row_stride) <= _MAX_INT
 
 
 def can_run(tactic: Any) -> bool:
@@ -110,7 +117,8 @@ def linear(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 def prepare_linear(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
     """`linear` for tensors with exactly these sizes, strides and dtypes, which it doesn't check again."""
-    (n, k), (row_stride, column_stride) = weight.shape, weight.stride()
+    (n, k), transposed = weight.shape, is_transposed(weight)
+    row_stride, column_stride = weight.stride()[:: -1 if transposed else 1]  # as it is stored
     if not x.is_contiguous() or (column_stride != 1 and k > 1) or (bias is not None and not bias.is_contiguous()):
         return functools.partial(_on_copies, tactic)
     shape, strides, m = [n], [1], 1
@@ -119,12 +127,12 @@ def prepare_linear(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) 
     if tactic == BLAS and not _fits_blas(m, weight):
         return torch._C._nn.linear
     allocate = functools.partial(_empty_strided_cpu, tuple(shape), tuple(strides), torch.float32)
-    product = _prepare(tactic, x, (1, m, n, k, 0, row_stride), 1.0, allocate)
+    product = _prepare(tactic, x, (1, m, n, k, 0, row_stride), 1.0, allocate, transposed)
     return product if x.dtype is torch.float32 else lambda x, weight, bias: product(x, weight, bias).to(x.dtype)
 
 
 def _on_copies(tactic: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    weight = weight if weight.stride(1) == 1 else weight.contiguous()
+    weight = weight if weight.stride(1) == 1 or is_transposed(weight) else weight.contiguous()
     return linear(tactic, x.contiguous(), weight, None if bias is None else bias.contiguous())
 
 
@@ -139,15 +147,22 @@ def scaled_bmm(tactic: str, a: Tensor, weight: Tensor, scale: float, out: Tensor
         out.copy_(y)
 
 
-def _prepare(tactic: str, x: Tensor, sizes: tuple[int, ...], scale: float, allocate: Callable[[], Tensor]) -> Product:
+def _prepare(
+    tactic: str,
+    x: Tensor,
+    sizes: tuple[int, ...],
+    scale: float,
+    allocate: Callable[[], Tensor],
+    transposed: bool = False,
+) -> Product:
     """`sizes` are the batch, m, n and k, and the weight's strides between matrices and between rows."""
     if not x.is_cpu or x.dtype not in _TYPES:  # only a pin leads here
         raise ValueError(f"the native tactic can't take {x.dtype} on {x.device}")
     if (kernel := load_kernel()) is None:
         raise RuntimeError("the native tactic couldn't be built here")
-    packs = tactic == PACKED and sizes[1] >= _MIN_PACKED_ROWS
+    packs = tactic == PACKED and sizes[1] >= _MIN_PACKED_ROWS and not transposed
     sgemm = find_sgemm() if tactic == BLAS else 0
-    plan = sgemm, packs, _TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate
+    plan = sgemm, packs, transposed, _TYPES[x.dtype], *sizes, scale, find_team(), _count_threads, allocate
     return functools.partial(kernel.multiply, plan)
 
 

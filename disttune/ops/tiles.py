@@ -88,7 +88,7 @@ def describe_gpu(device: torch.device) -> Gpu | None:
     return Gpu(properties.multi_processor_count, shared_bytes)
 
 
-def tactics(m: int, n: int, k: int, itemsize: int, gpu: Gpu, batch: int = 1) -> list[Tile]:
+def tactics(m: int, n: int, k: int, itemsize: int, gpu: Gpu, batch: int = 1, *, transposed: bool = False) -> list[Tile]:
     """The tiles worth timing for `batch` products of `[m, k]` and `[k, n]`."""
     if batch > MAX_BATCH:
         return []
@@ -97,6 +97,8 @@ def tactics(m: int, n: int, k: int, itemsize: int, gpu: Gpu, batch: int = 1) -> 
         for tile in tiles_for(itemsize)
         if _suits(tile, m, n, k) and (tile.m + tile.n) * tile.k * itemsize * tile.stages <= gpu.shared_bytes
     ]
+    if transposed:  # the weight is stored as [k, n], so a few columns would use a few bytes of each line that they load
+        whole = [tile for tile in whole if tile.method != FMA]
 
     def waves(tile: Tile) -> float:
         return batch * math.ceil(m / tile.m) * math.ceil(n / tile.n) * tile.split_k / gpu.processors

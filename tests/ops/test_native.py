@@ -42,6 +42,10 @@ def check_random_shapes(tactic, count):
         dtype = sizes.choice(DTYPES)
         inputs = operands(m, n, k, dtype, bias=sizes.random() < 0.5)
         assert_is_linear(native.linear(tactic, *inputs), inputs, (m, n, k))
+        x, weight, bias = inputs
+        stored = F.pad(weight.t(), (1, sizes.choice([0, 2])), value=torch.nan)[:, 1 : n + 1]  # as [k, n], with gaps
+        for each in (tactic, native.BLAS):
+            assert_is_linear(native.linear(each, x, stored.t(), bias), inputs, (m, n, k))
         inputs = fp8_operands(sizes.randint(1, 3), m, n, k)
         assert_is_bmm(scaled_bmm(tactic, *inputs, dtype), inputs, dtype, (m, n, k))
 
@@ -78,6 +82,15 @@ def test_narrow_and_wide_results_are_shared_out_whole(tactic, threads):
         alone = native.linear(tactic, *inputs)
         torch.set_num_threads(threads)
         assert torch.equal(native.linear(tactic, *inputs), alone)
+
+
+def test_a_transposed_weight_is_shared_out_whole():
+    for m, n, k in ((1, 2304, 768), (3, 70, 5000), (41, 2100, 1700)):
+        x, weight, bias = inputs = operands(m, n, k)
+        torch.set_num_threads(1)
+        assert_is_linear(alone := native.linear("native", x, weight := weight.t().contiguous().t(), bias), inputs)
+        torch.set_num_threads(5)
+        assert torch.equal(native.linear("native", x, weight, bias), alone)
 
 
 def test_it_runs_on_the_threads_of_torch_and_leaves_them_running(tactic):
@@ -130,7 +143,8 @@ def test_it_is_listed_for_few_rows_of_a_weight_that_it_can_read_in_place():
 
     x, weight, bias = operands(4, 8, 8)
     assert is_listed(x, weight, bias)
-    assert not is_listed(x, weight.t(), bias)
+    assert is_listed(x, weight.t(), bias)
+    assert not is_listed(x, strided(weight), bias)
     assert not is_listed(*operands(1024, 8, 8))
     assert not is_listed(*operands(4, 8, 8, torch.float64))
 
