@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from disttune.cache import CacheError
 from disttune.cli.options import parse_run_options, parse_tune_options
-from disttune.cli.terminal import UsageError, refuse
+from disttune.cli.terminal import UsageError, did_you_mean, refuse
 
 _USAGE = """usage: disttune COMMAND [options] ...
 
@@ -22,7 +22,7 @@ _USAGE = """usage: disttune COMMAND [options] ...
   export  print an op's picks as a JSON table, or as triton.Configs
   doctor  check the launcher, MPI, GPUs and timers, and say what to fix
 
-disttune COMMAND --help lists a command's options."""
+disttune COMMAND --help lists a command's options, and disttune --version prints the version."""
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
@@ -30,12 +30,28 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     if command in ("-h", "--help"):
         print(_USAGE)
         return 0
+    # `python -m disttune.tune --version` comes with its command.
+    if command == "--version" or (command in _COMMANDS and arguments == ["--version"]):
+        print(f"disttune {_version()}")
+        return 0
     try:
         if command not in _COMMANDS:
-            raise UsageError(f"{f'unknown command {command!r}' if command else 'no command'}: see disttune --help")
+            hint = did_you_mean(command, [*_COMMANDS, "--help", "--version"])
+            hint = f". Did you mean disttune tune {command}?" if command.endswith(".py") else hint
+            problem = f"unknown command {command!r}{hint}" if command else "no command"
+            raise UsageError(f"{problem} (see disttune --help)")
         return _COMMANDS[command](arguments, prog or f"disttune {command}")
     except (UsageError, CacheError) as error:
         return refuse(str(error), status=2)
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("disttune")
+    except metadata.PackageNotFoundError:
+        return "(not installed, so it has no version)"
 
 
 def _tune(arguments: list[str], prog: str) -> int:

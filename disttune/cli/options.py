@@ -5,14 +5,17 @@ import importlib.machinery
 import importlib.util
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from disttune.cli.terminal import UsageError
+from disttune.cli.terminal import UsageError, did_you_mean
 from disttune.comm.bootstrap import BACKENDS
 from disttune.comm.communicator import DEFAULT_TIMEOUT_S
+
+DEFAULT_CACHE = "disttune-cache.json"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class ScriptOptions:
     script_arguments: list[str]
     flags: list[str]  # as they were typed
     path: str | None  # None for a module
+    misplaced: list[str]  # the command's options that are only among the script's arguments
     cache: str
     kernels: str | None
     triton: bool
@@ -49,6 +53,7 @@ class TuneOptions(ScriptOptions):
     retune: bool
     check_all: bool
     quiet: bool
+    all_output: bool
     ranks: int
 
 
@@ -56,8 +61,25 @@ Options = TypeVar("Options", bound=ScriptOptions)
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        self.options: dict[str, argparse.Action] = {}
+        super().__init__(**settings)
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self.options |= dict.fromkeys(action.option_strings, action)
+        return action
+
+    def add_cache(self) -> None:
+        self.add_argument("cache", metavar="CACHE", nargs="?", default=DEFAULT_CACHE, help="default: %(default)s")
+
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see {self.prog} --help)")
+        hint = ""
+        if unknown := re.match(r"unrecognized arguments:.*? (-[^ =]+)", message):
+            hint = did_you_mean(unknown[1], self.options)
+        elif invalid := re.match(r"argument (\S+): invalid choice: '(.*?)'", message):
+            hint = did_you_mean(invalid[2], list(getattr(self.options.get(invalid[1]), "choices", ())))
+        raise UsageError(f"{message}{hint} (see {self.prog} --help)")
 
 
 def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
@@ -81,6 +103,7 @@ def parse_tune_options(arguments: Sequence[str], prog: str) -> TuneOptions:
     add("--check-all", action="store_true", help="compare every tactic with the default, and fail if one is wrong")
     add("--retune", action="store_true", help="tune again what the cache has already")
     add("--quiet", action="store_true", help="show only warnings and errors")
+    add("--all-output", action="store_true", help="show what the script prints on every rank, not only on rank 0")
     add("-n", dest="ranks", metavar="RANKS", type=count, default=1, help="start this many local ranks")
     return _parse(parser, arguments, TuneOptions)
 
@@ -97,7 +120,7 @@ def _script_parser(prog: str, description: str) -> Parser:
     usage = "%(prog)s [options] (script.py | -m package.module | command) [its arguments]"
     parser = Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
     add = parser.add_argument
-    add("--cache", metavar="PATH", default="disttune-cache.json", help="the cache file (default: %(default)s)")
+    add("--cache", metavar="PATH", default=DEFAULT_CACHE, help="the cache file (default: %(default)s)")
     add("--no-triton", dest="triton", action="store_false", help="leave @triton.autotune kernels to Triton")
     add("--no-flashinfer", dest="flashinfer", action="store_false", help="leave FlashInfer's ops to its own tuner")
     add("--gpus", choices=("own", "all"), help="which of its host's GPUs a rank sees (default: as the script suggests)")
@@ -122,7 +145,10 @@ def _parse(parser: Parser, arguments: Sequence[str], kind: type[Options]) -> Opt
     cache = parsed["cache"]
     if not cache or cache.endswith(".py") or (path and os.path.exists(cache) and os.path.samefile(cache, path)):
         raise UsageError(f"--cache needs the path of a JSON file, not {cache!r}")
-    return kind(command[0], command[1:], flags, path, **parsed)
+    before, after = ([word.partition("=")[0] for word in words] for words in (flags, command[1:]))
+    ours = parser.options.keys() - {*before, "-m", "-h", "--help"}
+    misplaced = [word for word in dict.fromkeys(after[: [*after, "--"].index("--")]) if word in ours]
+    return kind(command[0], command[1:], flags, path, misplaced, **parsed)
 
 
 def _folder(text: str) -> str:

@@ -8,9 +8,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from rich.cells import cell_len
 
 from disttune.cache.text import one_line
-from disttune.cli.terminal import UsageError
+from disttune.cli.terminal import UsageError, is_terminal
 
 _WIDEST_COLUMN = 100  # a longer cell pushes only its own row out of line
+
+
+class Heading(str):
+    """A line that is bold on a terminal."""
+
+
+def cells_of(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
 
 
 def table(names: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[str] = ()) -> Iterator[str]:
@@ -19,7 +27,7 @@ def table(names: Sequence[str], rows: Iterable[Sequence[str]], right: Collection
     for name, *cells in zip(names, *rows, strict=True):
         if any(cells):
             cells = [one_line(cell) for cell in (name, *cells)]
-            sizes = [len(cell) if cell.isascii() else cell_len(cell) for cell in cells]
+            sizes = list(map(cells_of, cells))
             width = max(size for size in sizes if size <= _WIDEST_COLUMN)
             padded = ((cell, " " * (width - size)) for cell, size in zip(cells, sizes, strict=True))
             columns.append([gap + cell if name in right else cell + gap for cell, gap in padded])
@@ -30,7 +38,11 @@ def write_lines(lines: Iterable[str]) -> None:
     """Each stays one line of text, whatever it holds. A reader that has gone, as `head` does, is no error."""
     if sys.stdout is None:
         return
-    text, encoding = "".join(f"{one_line(line)}\n" for line in lines), sys.stdout.encoding or "utf-8"
+    # Open MPI makes a rank's stdout a terminal even when the job's output goes to a log, but not its stderr.
+    is_styled = is_terminal(sys.stdout) and is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
+    forms: dict[type, str] = {Heading: "\x1b[1m{}\x1b[0m\n"} if is_styled else {}
+    text = "".join(forms.get(type(line), "{}\n").format(one_line(line)) for line in lines)
+    encoding = sys.stdout.encoding or "utf-8"
     try:
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()

@@ -1,11 +1,14 @@
 """An entry as the cells of a table. The text is raw: escape it for a terminal or a page."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from disttune.cache import Entry, Environment, Pin, Stored, describe_tactic
 from disttune.cache.pins import PinnedBucket
-from disttune.cache.text import bucket_name, shapes_text
+from disttune.cache.text import bucket_name, layouts_in_words, shapes_text
+
+Describe = Callable[[Any], str]
 
 DEFAULT, PINNED = " (default)", " (pinned)"
 OWN_MINUS_ONE = {"dict": {"tactic": -1}}  # how a tunable function's -1 is stored, where it isn't the default
@@ -21,10 +24,10 @@ def environment_text(environment: Environment) -> str:
 
 
 def bucket_text(item: Entry | Pin) -> str:
-    return _short_name(_place(item)[1])
+    return _short_name(place_of(item)[1])
 
 
-def _place(item: Entry | Pin) -> tuple[str, PinnedBucket | None]:
+def place_of(item: Entry | Pin) -> tuple[str, PinnedBucket | None]:
     return (item.op, item.bucket) if isinstance(item, Pin) else (item.key.op, item.key.bucket)
 
 
@@ -36,16 +39,16 @@ class BucketNames:
     """Names that tell an op's buckets apart. A short one omits repeats and Nones, so two buckets can share it."""
 
     def __init__(self, stored: Stored) -> None:
-        buckets = {*map(_place, stored.entries), *map(_place, stored.pins.active())}
+        buckets = {*map(place_of, stored.entries), *map(place_of, stored.pins.active())}
         self._uses = Counter((op, _short_name(bucket)) for op, bucket in buckets)
 
     def of(self, item: Entry | Pin) -> str:
-        op, bucket = _place(item)
+        op, bucket = place_of(item)
         short = _short_name(bucket)
         if bucket is None or self._uses[op, short] < 2:
             return short
         shapes, inputs, options = bucket
-        return " ".join(filter(None, (shapes_text(shapes), inputs, options))) or short
+        return " ".join(filter(None, (shapes_text(shapes), layouts_in_words(inputs), options))) or short
 
 
 def tactic_words(tactic: Any) -> str:
@@ -56,23 +59,23 @@ def tactic_words(tactic: Any) -> str:
     return describe_tactic(tactic)
 
 
-def tactic_label(entry: Entry, tactic: Any) -> str:
+def tactic_label(entry: Entry, tactic: Any, describe: Describe = describe_tactic) -> str:
     """One of the entry's candidates, by the name that its author knows."""
     for default in entry.evidence.named_default:
         if tactic == -1 or tactic == default:
-            return describe_tactic(default) + DEFAULT
+            return describe(default) + DEFAULT
         if tactic == OWN_MINUS_ONE:
             return "-1"
-    return "default" if tactic == -1 else describe_tactic(tactic)
+    return "default" if tactic == -1 else describe(tactic)
 
 
-def pick_text(entry: Entry) -> str:
-    tactic = tactic_label(entry, entry.tactic) + (PINNED if entry.pin else "")
+def pick_text(entry: Entry, describe: Describe = describe_tactic) -> str:
+    tactic = tactic_label(entry, entry.tactic, describe) + (PINNED if entry.pin else "")
     return tactic if len(entry.key.runners) == 1 else f"{entry.runner} {tactic}"
 
 
-def pin_text(pin: Pin) -> str:
-    tactic = "default" if pin.tactic == -1 else describe_tactic(pin.tactic)
+def pin_text(pin: Pin, describe: Describe = describe_tactic) -> str:
+    tactic = "default" if pin.tactic == -1 else describe(pin.tactic)
     return f"{pin.runner} {tactic}" if pin.runner else tactic
 
 
@@ -83,7 +86,10 @@ def duration_text(time_us: float | None) -> str:
 
 
 def gain_text(entry: Entry) -> str:
-    return "-" if (ratio := entry.evidence.gain) is None else f"{ratio:.2f}x"
+    evidence = entry.evidence
+    if evidence.gain is None and evidence.time_us and evidence.typical_us:
+        return f"{evidence.typical_us / evidence.time_us:.2f}x*"
+    return "-" if evidence.gain is None else f"{evidence.gain:.2f}x"
 
 
 def notes(entry: Entry, *, cached: bool = False) -> list[str]:

@@ -1,11 +1,13 @@
 """Messages. Names and errors come from users, so they are shown as text and never interpreted."""
 
 import contextlib
+import difflib
 import os
 import re
 import sys
 import textwrap
 import time
+from collections.abc import Collection
 from typing import TextIO
 
 from disttune.cache.text import one_line
@@ -17,6 +19,9 @@ _LOG_WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+own_stream: TextIO | None = None  # for our messages, on a rank whose stderr is held back
+
+
 class UsageError(Exception):
     pass
 
@@ -26,11 +31,18 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    text = PREFIX + printable(message)
-    if "\n" not in text and is_terminal(sys.stderr):  # a terminal would break words, and a log is searched by lines
-        text = "\n".join(wrapped(text, width_of(sys.stderr)))
+    text, stream = PREFIX + printable(message), own_stream or sys.stderr
+    if "\n" not in text and is_terminal(stream):  # a terminal would break words, and a log is searched by lines
+        text = "\n".join(wrapped(text, width_of(stream)))
     # One write, so that the lines of several ranks don't mix.
-    write(sys.stderr, f"{text}\n")
+    write(stream, f"{text}\n")
+
+
+def did_you_mean(typed: str, choices: Collection[str]) -> str:
+    """The end of a message about `typed`. Empty if no choice contains it, or is close to it."""
+    containing = sorted((choice for choice in choices if len(typed.strip("-")) > 1 and typed in choice), key=len)
+    close = containing or difflib.get_close_matches(typed, choices, 1, 0.7)
+    return f". Did you mean {close[0]}?" if close else ""
 
 
 def width_of(stream: TextIO | None) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from disttune.cache import Environment, Shapes
 from disttune.cache.pins import class_of
-from disttune.cache.text import one_line, shapes_text
+from disttune.cache.text import layouts_in_words, one_line, shapes_text
 from disttune.comm import name_ranks
 from disttune.serving.call import LookupKey
 from disttune.serving.table import EntryTable, lookup_key_of
@@ -102,7 +102,9 @@ def _differences(wanted: _Terms, tuned: _Terms, verb: str = "tuned for") -> Iter
             yield told("changed candidates", " and ".join(tuned.runners), " and ".join(wanted.runners))
     for theirs, ours in (tuned.inputs, wanted.inputs), (tuned.options, wanted.options):
         if theirs != ours:
-            yield told(_kind_of_change(theirs, ours), theirs and f"({theirs})", ours and f"({ours})")
+            yield told(
+                _kind_of_change(theirs, ours), *(text and f"({layouts_in_words(text)})" for text in (theirs, ours))
+            )
 
 
 def _kind_of_change(theirs: str, ours: str) -> str:

@@ -37,7 +37,7 @@ def test_a_call_that_differs_from_what_was_tuned():
     assert reason(torch.ones(8)) == "never tuned for inputs with these numbers of dimensions"
     assert reason(rows(8).half()) == "another dtype: tuned for (float32), not (float16)"
     assert reason(rows(9).half()) == f"{reason(rows(8).half())}; {reason(rows(9))}"
-    assert reason(rows(4, 8).T) == "other strides: tuned for (float32), not (float32 order 1>0)"
+    assert reason(rows(4, 8).T) == "other strides: tuned for (float32), not (float32 transposed)"
     assert reason(rows(8), fuse=False) == "other flags: tuned for (fuse=True), not (fuse=False)"
     assert reason(rows(8), newer) == "changed candidates: the version of a runner has changed since it was tuned"
     assert reason(rows(8), Scripted(name=1)) == "changed candidates: tuned for Scripted('scripted'), not Scripted(1)"

@@ -28,7 +28,7 @@ _CLOSE = 1.01  # a configuration covers a bucket in which it takes at most this 
 def main(arguments: list[str], prog: str) -> int:
     parser = Parser(prog=prog, description="Print the picks of one op, for use without disttune.", allow_abbrev=False)
     add = parser.add_argument
-    add("cache", metavar="CACHE")
+    parser.add_cache()
     add("--op", help="the op, or a pattern with * that fits one; needed if the file has several")
     add("--format", choices=("json", "triton"), default="json", help="a table by size (default), or triton.Configs")
     add("--device", help="if the op has several: any part of its name, or of its libraries' versions")

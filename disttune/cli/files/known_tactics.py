@@ -68,7 +68,8 @@ class KnownTactics:
         if text == "default":
             return Choice(runner, -1)
         known = [item for item in self._known.values() if runner in (None, item.runner)]
-        matches = [item for item in known if item.label == text] or [item for item in known if item.tactic == text]
+        matches = [item for item in known if text in (item.label, rows.tactic_words(item.tactic))]
+        matches = matches or [item for item in known if item.tactic == text]
         if not matches:
             tactic = parse_tactic(text, [item.tactic for item in self._known.values()])
             if not (matches := [item for item in known if _text(item.tactic) == _text(tactic)]):

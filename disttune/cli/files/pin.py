@@ -1,14 +1,16 @@
 """`pin`: force a tactic for an op or a bucket, or stop forcing it."""
 
 import argparse
+import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from disttune.cache import Entry, Pin, Pins, Stored, revise
 from disttune.cache.pins import Scope
-from disttune.cache.text import counted, one_line
+from disttune.cache.text import counted, layouts_in_words, one_line
 from disttune.cli import rows
+from disttune.cli.blocks import split_names
 from disttune.cli.cache_input import known_choices, listing, open_stored, ops_in
 from disttune.cli.files.known_tactics import Choice, KnownTactics
 from disttune.cli.options import Parser
@@ -29,7 +31,7 @@ def main(arguments: list[str], prog: str) -> int:
     add("cache", metavar="CACHE")
     add("op", metavar="OP")
     add("tactic", metavar="TACTIC", nargs="?", help="as show prints it, or default")
-    add("--bucket", help="only this bucket: as show prints it, or the start of that")
+    add("--bucket", help="only this bucket: its row in show, or enough of its name")
     add("--device", help="only on this device: any part of its name")
     add("--unpin", action="store_true", help="remove the op's pins, or those that --bucket and --device name")
     add("--force", action="store_true", help="accept an op or a tactic that the file doesn't know, or that failed")
@@ -128,15 +130,18 @@ def _device(options: argparse.Namespace, devices: set[str], noun: str = "entry")
 
 
 def _bucket(options: argparse.Namespace, buckets: rows.BucketNames, items: Sequence[Entry | Pin]) -> str:
-    """Spaces don't count, and the start of a name, or of its short form, will do if it ends with a shape or a word."""
+    """Spaces don't count. A row's part of a name will do, as will the start of the name, or any of its words."""
 
     def words(name: str) -> list[str]:
-        return one_line(name).replace(",", " ").split()
+        return re.findall(r"[^ ,'\"]+", layouts_in_words(one_line(name)).replace("key='", "key= "))
 
     names = {buckets.of(item): rows.bucket_text(item) for item in items}
     typed = words(options.bucket)
     starting = sorted(n for n in names if typed and any(words(form)[: len(typed)] == typed for form in (n, names[n])))
     matches = [name for name in starting if name == options.bucket] or [n for n in starting if words(n) == typed]
+    labels = zip(items, split_names(items, buckets)[1] if items else (), strict=True)
+    matches = matches or sorted({buckets.of(item) for item, label in labels if typed and words(label) == typed})
+    starting = starting or sorted(name for name in names if typed and not Counter(typed) - Counter(words(name)))
     absence = f"{options.op} has no bucket {options.bucket!r}{known_choices(names)}"
     return _only(matches or starting, f"--bucket {options.bucket!r}", absence)
 

@@ -1,5 +1,6 @@
 """`show`: a cache's picks, as a table or as JSON."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -7,17 +8,17 @@ from disttune.cache import Entry, Environment, Pin, Stored
 from disttune.cache.records import dump, entry_lines, pin_line
 from disttune.cache.text import counted
 from disttune.cli import rows
+from disttune.cli.blocks import Row, lines_of, row_of
 from disttune.cli.cache_input import as_served, chosen_ops, open_stored, ops_in
 from disttune.cli.options import Parser
-from disttune.cli.output import table, write_lines
+from disttune.cli.output import write_lines
+from disttune.cli.terminal import width_of, wrapped
 from disttune.collector import gc_paused
-
-_COLUMNS = ("op", "bucket", "pick", "time", "gain", "notes")
 
 
 def main(arguments: list[str], prog: str) -> int:
     parser = Parser(prog=prog, description="List the picks of a cache file, device by device.", allow_abbrev=False)
-    parser.add_argument("cache", metavar="CACHE")
+    parser.add_cache()
     parser.add_argument("--json", action="store_true", help="print JSON, with all the evidence")
     parser.add_argument("--op", action="append", default=[], help="only this op, or a pattern with *; may be repeated")
     options = parser.parse_args(arguments)
@@ -31,34 +32,36 @@ def main(arguments: list[str], prog: str) -> int:
 
 
 def _tables(entries: list[Entry], pins: list[Pin], stored: Stored) -> Iterator[str]:
-    buckets = rows.BucketNames(stored)
+    buckets, width = rows.BucketNames(stored), width_of(sys.stdout)
     by_environment: dict[Environment, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_environment[entry.environment].append(entry)
     for environment, measured in sorted(by_environment.items()):
-        yield rows.environment_text(environment)
+        yield from wrapped(rows.environment_text(environment), width)
         names = [(entry.key.op, buckets.of(entry), entry.rank, entry.group_size) for entry in measured]
         uses = Counter(names)
-        cells = (_cells(e, name[1], stored, uses[name] > 1) for e, name in zip(measured, names, strict=True))
-        yield from table(_COLUMNS, cells, right=("time", "gain"))
+        table = (_row(entry, stored, uses[name] > 1) for entry, name in zip(measured, names, strict=True))
+        yield from lines_of(table, buckets, width, "op, bucket and pick")
         yield ""
     if pins:
-        cells = ((pin.op, buckets.of(pin), rows.pin_text(pin), pin.device or "") for pin in pins)
-        yield from table(("op", "bucket", "pinned to", "only on"), cells)
+        yield from lines_of(map(_pin_row, sorted(pins, key=lambda pin: pin.op)), buckets, width, "op, bucket and pin")
         yield ""
     total = f"{counted(len(entries), 'entry', 'entries')} for {counted(len({e.key.op for e in entries}), 'op')}"
     yield f"{total}, and {counted(len(pins), 'pin')}." if pins else f"{total}."
 
 
-def _cells(entry: Entry, bucket: str, stored: Stored, has_lookalike: bool) -> tuple[str, ...]:
+def _row(entry: Entry, stored: Stored, has_lookalike: bool) -> Row:
     served = as_served(entry, stored)
     notes = rows.notes(served)
     if served.pin is not None:
-        notes.append(f"measured: {rows.pick_text(entry)}")
+        notes.append(f"measured: {rows.pick_text(entry, rows.tactic_words)}")
     if has_lookalike:
         notes.append(f"for {' and '.join(entry.key.runners)}")
-    time = rows.duration_text(served.evidence.time_us)
-    return entry.key.op, bucket, rows.pick_text(served), time, rows.gain_text(served), ", ".join(notes)
+    return row_of(served, notes)
+
+
+def _pin_row(pin: Pin) -> Row:
+    return Row(pin, rows.pin_text(pin, rows.tactic_words), [f"only on {pin.device}"] if pin.device else [])
 
 
 def _json(entries: list[Entry], pins: list[Pin], stored: Stored) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A tactic as people type it, to its encoded form. The text is only parsed: nothing is evaluated or imported."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,10 +12,16 @@ from disttune.cli.cache_input import known_choices
 from disttune.cli.terminal import UsageError
 
 _CLASS_TAGS = ("dataclass", "namedtuple", "enum", "flag")
+_OPTION = re.compile(r"(?:^|\s+)([^\W\d]\w*)=(?![^(\[{]*[)\]}])")  # outside brackets, in `BM=64 num_warps=4`
 
 
 def parse_tactic(text: str, examples: Iterable[Any]) -> Any:
     """`examples` are encoded tactics of the same op. They supply the classes' modules and fields."""
+    examples = list(examples)
+    start, *options = _OPTION.split(text)
+    if options and not start and any(isinstance(example, dict) and "dict" in example for example in examples):
+        pairs = zip(options[::2], options[1::2], strict=True)
+        text = "{" + ", ".join(f"{name!r}: {value.removesuffix(',')}" for name, value in pairs) + "}"
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes
             tree = ast.parse(text, mode="eval").body

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -50,6 +51,10 @@ def join_job(options: ScriptOptions, **arguments: Any) -> Communicator:
 @contextlib.contextmanager
 def covering(options: ScriptOptions, comm: Communicator, **settings: Any) -> Iterator[Worker]:
     """This process, and every Python process that it starts, works for the command."""
+    if comm.rank == 0 and options.misplaced:
+        source = source_of(options)  # a script that names one has its own option of that name
+        if names := [name for name in options.misplaced if not re.search(rf"{name}['\"]", source)]:
+            say(f"{options.script} gets {' and '.join(names)}, as disttune's own options must come before the script")
     try:
         folder = tempfile.mkdtemp(prefix="disttune-")
     except OSError as error:

@@ -30,7 +30,11 @@ class WarningRelay(logging.Handler):
         message = record.getMessage()
         # Notes on waiting must come from the rank itself, as it may be rank 0 that is stuck.
         # A forked child must leave its parent's connections alone.
-        if self._mailbox.rank == 0 or record.levelno < logging.WARNING or os.getpid() != self._process:
+        if (
+            self._mailbox.rank == 0
+            or (record.levelno < logging.WARNING and record.module == "mailbox")
+            or os.getpid() != self._process
+        ):
             self._show(message)
             return
         try:

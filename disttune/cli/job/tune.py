@@ -8,6 +8,7 @@ from disttune.cache import CacheError, check_writable, launch_notes, save_entrie
 from disttune.cache.miss_file import LoggedMiss
 from disttune.cache.text import counted
 from disttune.cli.job.findings import report_findings
+from disttune.cli.job.held_output import HeldOutput
 from disttune.cli.job.lifecycle import cause_of, covering, has_tuner, join_job, open_now, refuse_together, remove_folder
 from disttune.cli.job.logged_misses import gather_outcomes, hand_over, list_outcomes, read_logs
 from disttune.cli.job.relay import WarningRelay
@@ -18,7 +19,7 @@ from disttune.cli.job.signals import SignalWatch
 from disttune.cli.job.summary import print_summary
 from disttune.cli.job.worker import Worker
 from disttune.cli.options import TuneOptions
-from disttune.cli.terminal import refuse, say
+from disttune.cli.terminal import did_you_mean, refuse, say
 from disttune.comm import Communicator, DistributedError
 from disttune.kernels import KernelFolder, recorder_of
 from disttune.log import logger
@@ -56,7 +57,8 @@ def tune(options: TuneOptions) -> int:
 
 
 def _tune(options: TuneOptions, comm: Communicator, worker: Worker, misses: list[LoggedMiss]) -> int:
-    shutdown = Shutdown(comm.mailbox, lambda: _finalize(worker, options.cache))
+    output = HeldOutput(comm.rank)
+    shutdown = Shutdown(comm.mailbox, lambda: _finalize(worker, output, options.cache))
     signals = SignalWatch(shutdown.interrupt)
     signals.start()
     with WarningRelay(comm.mailbox):
@@ -71,6 +73,8 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker, misses: list
                     say(str(error))
                 comm.barrier()
                 return 1
+            if comm.rank and not options.all_output:
+                output.start()
             with signals.raising():
                 cause = _run_script(options, comm)
                 open_now(worker)  # to save what the workers have tuned
@@ -81,10 +85,13 @@ def _tune(options: TuneOptions, comm: Communicator, worker: Worker, misses: list
                     await_workers()
             summary, theirs = worker.scope.session.summary, read_summaries(worker.job.folder)
             processes = sum(bool(each.tuned) for each in (summary, *theirs))
+            summary.unshown |= {comm.rank} if output.has_any else set()
             worker.close(theirs)
             outcomes = gather_outcomes(worker.job.folder, comm) if misses else {}
             launch_notes.left_behind(Path(worker.job.cache).resolve())  # removes the empty ones of killed workers
+            output.end(shows=False)
         except BaseException as error:
+            output.has_failed = not isinstance(error, KeyboardInterrupt)
             shutdown.fail(cause_of(error, comm, options.script))
     if cause is not None:
         if summary.tuned:
@@ -130,8 +137,9 @@ def _share_cores(comm: Communicator) -> None:
         torch.set_num_threads(min(torch.get_num_threads(), cores_of_rank()))
 
 
-def _finalize(worker: Worker, cache: str) -> str:
+def _finalize(worker: Worker, output: HeldOutput, cache: str) -> str:
     worker.progress.close()
+    output.end(shows=True)
     scopes = list(worker.tuner.scopes.entered) if worker.tuner else []
     summaries = read_summaries(worker.job.folder)
     remove_folder(worker.job)
@@ -148,7 +156,7 @@ def _finalize(worker: Worker, cache: str) -> str:
 
 def _conclude(summary: RunSummary, options: TuneOptions, processes: int) -> None:
     if not summary.entries and not summary.untuned and not summary.pinned:
-        but = " other than those skipped" if options.skip else ""
+        but = " other than those skipped" if summary.skipped else ""
         say(f"nothing to tune: {options.script} called no tunable op{but}")
     elif not options.quiet:
         from disttune.timing.cores import cores_on_this_host
@@ -159,3 +167,7 @@ def _conclude(summary: RunSummary, options: TuneOptions, processes: int) -> None
             summary.entries[storage_key].environment.device.startswith("cpu") for storage_key in summary.tuned
         ):
             say(f"{ranks} ranks shared {cores} cores, so the CPU times include waits for a core, which hide gains")
+    called = {key.op for key, *_ in (*summary.entries, *summary.pinned)} | summary.untuned.keys()
+    for op in dict.fromkeys(options.skip):
+        if op not in summary.skipped:
+            say(f"--skip {op} matched no op that {options.script} called{did_you_mean(op, called)}")

@@ -21,8 +21,10 @@ _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNOREC
 def main(arguments: list[str], prog: str) -> int:
     description = "Write a cache file's picks, ranks and failures as one HTML page, which needs no network."
     parser = Parser(prog=prog, description=description, allow_abbrev=False)
-    parser.add_argument("cache", metavar="CACHE", help="the cache file")
-    parser.add_argument("-o", "--output", metavar="OUT.html", required=True, help="the page to write")
+    parser.add_cache()
+    parser.add_argument(
+        "-o", "--output", metavar="OUT.html", default="disttune-report.html", help="default: %(default)s"
+    )
     options = parser.parse_args(arguments)
     target = resolve(options.output)
     with gc_paused(), as_cache_error(target, "written"):

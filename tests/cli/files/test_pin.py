@@ -110,7 +110,7 @@ def test_buckets_that_differ_only_in_a_repeated_flag_are_pinned_apart(path):
     for index, shown in enumerate(json.loads(succeed("show", path, "--json").out)["entries"]):
         assert flags[index] in succeed("pin", path, "linear", "slow", "--bucket", shown["bucket"]).out
         assert [entry.key.inputs for entry in served(path) if entry.pin] == [flags[index]]
-        assert succeed("show", path).out.count(shown["bucket"]) == 2
+        assert succeed("show", path).out.count(shown["bucket"]) == 1  # in the table of pins
         succeed("pin", path, "linear", "--unpin", "--bucket", shown["bucket"])
 
 

@@ -14,16 +14,63 @@ def test_the_table_has_a_part_for_each_device(tmp_path):
     entries = timed(16), timed(2, -1, 20.0, rank=1, complete=False), timed(16, "slow", environment=A100)
     assert succeed("show", saved(tmp_path / "c.json", *entries)).lines == [
         "cuda: NVIDIA A100 (torch 2.11.0, cuda 13.0)",
-        "op bucket pick time gain",
-        "linear 16x4096, 4096x4096 float16 'slow' 10.0 us 2.00x",
+        "op, bucket and pick time gain",
+        "linear for 16x4096, 4096x4096 float16",
+        "'slow' 10.0 us 2.00x",
         "",
         "cuda: NVIDIA H100 80GB HBM3 (torch 2.11.0, cuda 13.0)",
-        "op bucket pick time gain notes",
-        "linear 2x4096, 4096x4096 float16 default 20.0 us 1.00x rank 1, unfinished",
-        "linear 16x4096, 4096x4096 float16 'fast' 10.0 us 2.00x",
+        "op, bucket and pick time gain",
+        "linear for 4096x4096 float16",
+        "2x4096 default rank 1, unfinished 20.0 us 1.00x",
+        "16x4096 'fast' 10.0 us 2.00x",
         "",
         "3 entries for 1 op.",
     ]
+
+
+KERNEL = "triton::fla.ops.common.chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64"
+FLAGS = "USE_G=True USE_GK=False USE_INITIAL_STATE=False STORE_FINAL_STATE=False TRANSPOSE_STATE=False"
+CONFIG = {"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 8, "num_warps": 8}
+
+
+def keyed(entry, **fields):
+    return entry._replace(key=entry.key._replace(**fields))
+
+
+def test_long_names_fit_whole_and_a_row_can_be_pinned_as_it_reads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kernel = timed(tactic=CONFIG, op=KERNEL, evidence={"default_us": None, "typical_us": 15.0})
+    keys = (f"key='H={heads} K=128 {FLAGS} bfloat16*4 float32'" for heads in (16, 32))
+    layouts = "float16, float16", "float16, float16 order 1>0", "float16 order 0>2>1, float16"
+    entries = [keyed(kernel, shapes=(), inputs="", options=key) for key in keys]
+    path = saved(tmp_path / "disttune-cache.json", *entries, *(keyed(timed(), inputs=text) for text in layouts))
+    lines = succeed("show").out.splitlines()
+    assert max(map(len, lines)) <= 100
+    assert [" ".join(line.split()) for line in lines[2:-2]] == [
+        "linear for 16x4096, 4096x4096",
+        "float16 dim_order=(0,2,1), float16 'fast' 10.0 us 2.00x",
+        "float16 'fast' 10.0 us 2.00x",
+        "float16, float16 transposed 'fast' 10.0 us 2.00x",
+        KERNEL,
+        "for K=128 USE_G=True USE_GK=False USE_INITIAL_STATE=False STORE_FINAL_STATE=False",
+        "TRANSPOSE_STATE=False bfloat16*4 float32",
+        "H=16 BLOCK_SIZE_M=128 BLOCK_SIZE_N=256 BLOCK_SIZE_K=64 GROUP_SIZE_M=8 10.0 us 1.50x*",
+        "num_warps=8",
+        "H=32 BLOCK_SIZE_M=128 BLOCK_SIZE_N=256 BLOCK_SIZE_K=64 GROUP_SIZE_M=8 10.0 us 1.50x*",
+        "num_warps=8",
+        "* over the median candidate, since the op has no default",
+    ]
+    for op, tactic, bucket in (
+        (KERNEL, " ".join(f"{name}={value}" for name, value in CONFIG.items()), "H=32"),
+        ("linear", "slow", "float16"),
+    ):
+        succeed("pin", path, op, tactic, "--bucket", bucket)
+    assert {(e.key.inputs, e.key.options[:9]) for e in served(path) if e.pin} == {("", "key='H=32"), (layouts[0], "")}
+    assert "transposed" in succeed("pin", path, "linear", "slow", "--bucket", "float16 order 1>0").out
+    assert " {'BM': 1, 'mode': 'a b'}." in succeed("pin", path, KERNEL, "BM=1 mode='a b'", "--force").out
+    assert max(map(len, succeed("show").out.splitlines())) <= 100
+    assert "BLOCK_SIZE_M" in disttune("export", "--op", KERNEL, "--format", "triton").out
+    assert disttune("report").status == 0 and (tmp_path / "disttune-report.html").exists()
 
 
 def test_json_and_the_filter(tmp_path):

@@ -10,7 +10,7 @@ from tests.cli.job.eight_gpus import run_jobs
 from tests.launch.jobs import run
 
 HEADER = "import os, torch, disttune\nfrom tests.cli.job.eight_gpus import *\nrank = int(os.environ['RANK'])\n"
-TUNE, PLAIN = ["tune", "--quiet", "--timeout", "20"], []
+TUNE, PLAIN = ["tune", "--quiet", "--all-output", "--timeout", "20"], []
 # What a library does, where the command can't see it in the script's text.
 CHOOSE = "getattr(torch.cuda, 'set_' + 'device')"
 JOIN = "getattr(torch.distributed, 'init_' + 'process_group')('gloo')"
@@ -184,7 +184,9 @@ print("as under python")
 @pytest.mark.parametrize(("launcher", "ranks"), [("none", 1), ("-n", 2)])
 def test_the_script_sets_cuda_up_itself(tmp_path, launcher, ranks):
     (tmp_path / "job.py").write_text(SETS_UP_CUDA)
-    output = run(command(launcher, "job.py"), tmp_path, CUDA_VISIBLE_DEVICES=os.environ.get(VISIBLE, "0"))
+    output = run(
+        command(launcher, "--all-output", "job.py"), tmp_path, CUDA_VISIBLE_DEVICES=os.environ.get(VISIBLE, "0")
+    )
     assert output.count("as under python") == ranks
 
 

@@ -1,3 +1,5 @@
+from importlib import metadata
+
 import pytest
 
 from disttune.cli import main
@@ -26,13 +28,13 @@ def test_defaults():
 def test_every_option():
     flags = "--cache c.json --strategy Merge --budget 1.5 --tp 2 --pp=3 --timeout 9 --isolate 0.5 --backend gloo"
     flags += " --skip a --skip b --retune --quiet -n6 --no-triton --gpus own --kernels /srv/kernels/"
-    flags += " --misses a.jsonl --misses b.jsonl --no-flashinfer --max-trials 7 --check-all"
+    flags += " --misses a.jsonl --misses b.jsonl --no-flashinfer --max-trials 7 --check-all --all-output"
     assert vars(parse(*flags.split(), "job.py")) == {
         "script": "job.py", "script_arguments": [], "flags": flags.split(), "cache": "c.json", "strategy": "merge",
         "budget": 1.5, "tp": 2, "pp": 3, "timeout": 9, "isolate": 0.5, "backend": "gloo", "skip": ["a", "b"],
         "retune": True, "quiet": True, "ranks": 6, "triton": False, "path": "job.py", "gpus": "own",
         "kernels": "/srv/kernels", "misses": ["a.jsonl", "b.jsonl"], "max_trials": 7, "flashinfer": False,
-        "check_all": True,
+        "check_all": True, "all_output": True, "misplaced": [],
     }  # fmt: skip
 
 
@@ -72,6 +74,12 @@ def test_a_script_whose_name_looks_like_an_option():
     [
         ("", "no command"),
         ("polish", "unknown command 'polish'"),
+        ("shwo", "Did you mean show? (see"),
+        ("job.py", "Did you mean disttune tune job.py?"),
+        ("tune --budgt 5 job.py", "Did you mean --budget?"),
+        ("tune --strategy paralel job.py", "Did you mean parallel?"),
+        ("export --fromat=json", "Did you mean --format?"),
+        ("show", "disttune-cache.json"),
         ("tune", "no script to run"),
         ("tune gone.py", "gone.py: no such script"),
         ("tune \x1b[2J.py", "\\x1b[2J.py: no such script"),
@@ -99,6 +107,17 @@ def test_misuse_gets_one_line(capsys, line, complaint):
     output, errors = capsys.readouterr()
     assert not output and errors.startswith("disttune: ") and errors.count("\n") == 1
     assert complaint in errors
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["tune", "--version"]])
+def test_the_version(capsys, arguments):
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == f"disttune {metadata.version('disttune')}\n"
+
+
+def test_our_options_are_noticed_after_the_script():
+    line = "--tp 2 job.py --tp 2 --budget=5 --size 3 --retune -h --budget 6 -- --quiet"
+    assert parse(*line.split()).misplaced == ["--budget", "--retune"]
 
 
 def test_n_is_refused_under_a_launcher(capsys, monkeypatch):

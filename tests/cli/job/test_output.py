@@ -47,28 +47,31 @@ def summary(entry, *, tuned=True):
 
 def test_the_table_shows_names_as_text(entry, capsys):
     summary(entry)
-    header, _, row, closing = capsys.readouterr().out.splitlines()
-    assert header.split() == ["op", "bucket", "pick", "time", "gain"]
-    assert row.removeprefix(SHOWN).split() == ["2", "float32", "'fast'", "50.0", "us", "2.50x"]
+    *table, closing = capsys.readouterr().out.strip().splitlines()
+    assert table == [
+        "op, bucket and pick     time   gain",
+        f"{SHOWN} for 2 float32",
+        "  'fast'             50.0 us  2.50x",
+        "",
+    ]
     assert closing == "Tuned 1 bucket on 2 ranks in 1.2 s. Saved to [red]c.json."
 
 
 def test_odd_evidence_from_a_file_is_left_out(entry, capsys):
     evidence = {"time_us": "soon", "default_us": 0, "failures": [3, {"kind": "VerificationError"}, {}]}
     summary(entry._replace(evidence=Evidence(evidence), complete=False), tuned=False)
-    *_, row, closing = capsys.readouterr().out.splitlines()
-    assert " ".join(row.split()).endswith("'fast' - - cached, unfinished, unverified, 1 rejected, 1 failed")
+    *_, row, _, closing = capsys.readouterr().out.splitlines()
+    assert " ".join(row.split()).endswith("'fast' cached, unfinished, unverified, 1 rejected, 1 failed - -")
     assert closing == "Nothing was timed: 1 bucket came from [red]c.json."
 
 
 def test_the_table_on_an_ascii_stream(entry, monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     summary(entry._replace(key=entry.key._replace(op="naïve")))
-    assert b"na?ve" in stream.buffer.getvalue()
+    assert rb"na\xefve" in stream.buffer.getvalue()
 
 
 def test_the_table_is_plain_when_only_stdout_is_a_terminal(entry, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "20")
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     monkeypatch.setattr(sys, "stderr", io.StringIO())
     summary(entry)
