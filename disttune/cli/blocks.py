@@ -43,7 +43,8 @@ def lines_of(table: Iterable[Row], names: rows.BucketNames, width: int, title: s
 
     room = width - len(figures("", "")) - has_typical
     laid_out = [(own, *_block(op, own, names, width, room)) for op, own in blocks]
-    edge = min(max([len(title), *(cells_of(row[0]) for *_, body in laid_out for row in body)]), room)
+    starts = (line for _, heading, body in laid_out for line in (*heading, *(row[0] for row in body)))
+    edge = min(max([len(title), *map(cells_of, starts)]), room)
     yield (title.ljust(edge) + figures("time", "gain")).rstrip()
     for own, heading, body in laid_out:
         yield from heading

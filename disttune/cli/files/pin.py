@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from disttune.cli.cache_input import known_choices, listing, open_stored, ops_in
 from disttune.cli.files.known_tactics import Choice, KnownTactics
 from disttune.cli.options import Parser
 from disttune.cli.output import write_lines
-from disttune.cli.terminal import UsageError
+from disttune.cli.terminal import UsageError, is_terminal, width_of, wrapped
 
 _LATEST_US = 2**63 - 1  # that a file can hold
 
@@ -46,7 +47,8 @@ def main(arguments: list[str], prog: str) -> int:
 
     open_stored(options.cache)  # `revise` would make a file that is missing
     revise(options.cache, change)
-    write_lines(report)
+    width = width_of(sys.stdout) if is_terminal(sys.stdout) else sys.maxsize
+    write_lines(line for text in report for line in wrapped(one_line(text), width))
     return 0
 
 

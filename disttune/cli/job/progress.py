@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from disttune.serving.call import Call, Candidate
 
 _BAR_WIDTH = 10
-_LONGEST_NAME = 50  # a Triton kernel with a longer one is shown without its module
 _DRAW_EVERY_S = 0.25
 _LINE_EVERY_S = 3.0
 _LONG_STEP_S = 3.0  # after which the display names it
@@ -185,11 +184,11 @@ class Progress(Listener):
         return list(filter(None, [self._heading(tally), ", ".join(parts), best, self._long_step(tally)]))
 
     def _heading(self, tally: Tally) -> str:
-        is_long = len(tally.op) > _LONGEST_NAME and tally.op.startswith("triton::")
-        name = one_line(tally.op.rpartition(".")[2] if is_long else tally.op)
+        # With its module, a library's kernel would fill the line.
+        name = one_line(tally.op.rpartition(".")[2] if tally.op.startswith("triton::") else tally.op)
         full, empty = ("━", "·") if self._console.encoding.startswith("utf") else ("#", ".")
         filled = _BAR_WIDTH * tally.done // max(tally.buckets, 1)
-        buckets = f"{tally.done}/{tally.buckets} buckets" if tally.buckets else "trying its buckets"
+        buckets = f"{tally.done}/{tally.buckets} buckets" if tally.buckets else "checking its buckets"
         bar = (full * filled).ljust(_BAR_WIDTH, empty)
         return f"{name} {bar} {buckets}, {time.monotonic() - tally.started_at:.1f} s"
 

@@ -48,12 +48,9 @@ def summary(entry, *, tuned=True):
 def test_the_table_shows_names_as_text(entry, capsys):
     summary(entry)
     *table, closing = capsys.readouterr().out.strip().splitlines()
-    assert table == [
-        "op, bucket and pick     time   gain",
-        f"{SHOWN} for 2 float32",
-        "  'fast'             50.0 us  2.50x",
-        "",
-    ]
+    edge = len(heading := f"{SHOWN} for 2 float32")
+    title, row = "op, bucket and pick".ljust(edge), "  'fast'".ljust(edge)
+    assert table == [f"{title}     time   gain", heading, f"{row}  50.0 us  2.50x", ""]
     assert closing == "Tuned 1 bucket on 2 ranks in 1.2 s. Saved to [red]c.json."
 
 
