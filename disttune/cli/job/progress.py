@@ -206,6 +206,7 @@ class Progress(Listener):
 
 def _name(candidate: "Candidate", tally: Tally) -> str:
     tactic = "the default" if candidate.is_fallback else tactic_words(candidate.tactic)
+    tactic = f"tactic {tactic}" if tactic.isdecimal() else tactic
     return one_line(f"{tactic} of {candidate.runner}" if tally.has_several_runners else tactic)
 
 
