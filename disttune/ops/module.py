@@ -48,7 +48,7 @@ def tune_module(model: Model) -> Model:
 def _route(
     model: nn.Module, mark: Mark, ours: Callable[..., Tensor], is_original: Callable[[Any], bool]
 ) -> list[nn.Module]:
-    layers = [layer for layer in model.modules() if type(layer).forward is ours and hasattr(type(layer), MARK)]
+    layers = [layer for layer in model.modules() if hasattr(type(layer), MARK) and type(layer).forward is ours]
     for layer in layers:
         attributes = vars(layer)
         attributes[MARK] = mark

@@ -273,7 +273,8 @@ def test_compiled_code_tells_routed_layers_from_others(routed):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
 def test_torchscript_and_fx_take_it(convert):
-    assert torch.equal(convert(tune_module(network()))(X), network()(X))
+    converted = convert(tune_module(network()))
+    assert torch.equal(tune_module(nn.Sequential(converted))(X), network()(X))
 
 
 @pytest.mark.parametrize(
