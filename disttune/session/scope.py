@@ -41,10 +41,14 @@ class Scope:
         return self.session.job.world_size
 
     def tunes(self, op: str) -> bool:
+        return not self.skips(op) and self.settings.tune
+
+    def skips(self, op: str) -> bool:
+        """It is noted, so that a command can tell which names matched nothing."""
         if (is_skipped := op in self.settings.skip_ops) and op not in self.session.summary.skipped:
             self.session.summary.skipped.add(op)
             self.state.on_tuned()
-        return self.settings.tune and not is_skipped
+        return is_skipped
 
     def is_settled(self, lookup_key: LookupKey, entry: Entry, rounding: tuple[int, ...]) -> bool:
         if rounding and rounding != entry.round_up_to:

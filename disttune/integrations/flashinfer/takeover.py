@@ -150,7 +150,7 @@ def _is_ours(tuner: Tuner, op: str, runners: Sequence[Runner], config: Config, i
     if torch.compiler.is_compiling() or internals.keeps_to_itself(tuner, op, runners):
         return False
     site, scope = site_of(naming.op_name(op)), AutoTuner.get().scopes.innermost()
-    if scope is not None and site.op in scope.settings.skip_ops:
+    if scope is not None and scope.skips(site.op):
         return False
     if _communicates(op, runners):
         site.warn("collective", _COLLECTIVE)
