@@ -1,0 +1,1 @@
+"""Tables for the fused-MoE kernels of vLLM and SGLang. `layer` imports no torch."""
