@@ -6,7 +6,7 @@
 2. The engine's own loader must return the table's rows.
 3. The rows are timed against the engine's default, and against the table that it ships, if any.
 4. At three sizes an exhaustive search samples every configuration of the engine's space that fits, and those near the
-   best again. Regret is how much slower a row is than the best, with the kernel compiled as it is when serving.
+   best again. Regret is how much slower a pick is than the best, with the kernel compiled as it is when serving.
 5. A few random configurations go through the steps of the engine's own tuning script, and their time is scaled up.
 
 Steps 3 and 4 compare medians of 40 shuffled replays of CUDA graphs with a cold L2, and don't use disttune's timer. A
@@ -33,6 +33,7 @@ import numpy as np
 import torch
 import triton
 
+from disttune.cache import decode_tactic, read_stored
 from disttune.cli.moe import layer_in, parser_for
 from disttune.integrations.moe import tuning
 from disttune.integrations.moe.engines import Config, Engine, engine_class
@@ -53,6 +54,7 @@ MODELS = {  # what the command reads of Qwen3-30B-A3B's and DeepSeek-V3's config
 }
 NEAR, NEAR_SAMPLES = 1.15, 3
 LEADERS, LEADER_SAMPLES = 12, 40
+BRIEF = ("GROUP_SIZE_M", "num_stages")
 ROUND = 24  # launches that are queued at a time
 HEAD_START_CYCLES = {"launch": 30_000_000, "replay": 4_000_000}  # about 15 and 2 ms, in which the host queues a round
 # The scripts capture 10 launches of a configuration in a graph, and replay it 5 times untimed and then 20 or 10 times.
@@ -167,6 +169,7 @@ def search_exhaustively(bench: Bench, sizes: Sequence[int], limit_s: float) -> l
     """Each size's leaders. One stage more only takes more memory, and `GROUP_SIZE_M` takes none."""
     values, started = tuning.parameters_for(bench.engine.layer), time.perf_counter()
     first = space_of(values | {name: values[name][:1] for name in ("GROUP_SIZE_M", "num_stages")})
+    first = [config for config in first if not spills(config)]
 
     def with_a_stage_more(job: Job) -> list[Job]:
         stages = job[1]["num_stages"] + 1
@@ -182,46 +185,53 @@ def search_exhaustively(bench: Bench, sizes: Sequence[int], limit_s: float) -> l
     behind = (micros / micros.min(1, keepdims=True)).min(0)
     siblings = [(index, group) for index in np.argsort(behind) for group in values["GROUP_SIZE_M"][1:]]
     jobs = [(sizes[0], configs[index] | {"GROUP_SIZE_M": group}) for index, group in siblings]
-    fitting, left = bench.compile(jobs, deadline=started + limit_s)
+    last = [(sizes[0], config) for config in space_of(values) if spills(config)]
+    fitting, left = bench.compile(jobs + last, deadline=started + limit_s)
     more, more_micros = sampled(fitting)
     configs, micros, leaders = configs + more, np.hstack([micros, more_micros]), []
     for size, row in zip(sizes, micros, strict=True):
         near = np.flatnonzero(row < NEAR * row.min())
         row[near] = bench.sampled_us([(size, configs[index]) for index in near], NEAR_SAMPLES)
         leaders.append([configs[index] for index in np.argsort(row)[:LEADERS]])
-    coverage = "which is all that fit"
-    if left:
-        least = min(behind[siblings[jobs.index(job)][0]] for job in left)
-        coverage = (
-            f"but --limit left out {len(left)}, each of which differs only in GROUP_SIZE_M from one that is at least "
-            f"{least:.2f} times slower than the best at all three sizes"
-        )
     seconds, total = time.perf_counter() - started, len(space_of(values))
-    show(f"exhaustive search: timed {len(configs):,} of {total:,} in {seconds:.0f} s, {coverage}")
+    show(
+        f"exhaustive search: of {total:,}, {len(configs):,} are timed in {seconds:.0f} s, {len(left)} are left by --limit,"
+    )
+    show("  and the others don't fit in shared memory")
+    if spilling := [job for job in left if job in last]:
+        show(f"  {len(spilling)} of those left have tiles whose sums alone need more registers than there are")
+    if others := [behind[siblings[jobs.index(job)][0]] for job in left if job not in last]:
+        least = f"at least {min(others):.2f} times slower than the best at all three sizes"
+        show(f"  {len(others)} of those left differ only in GROUP_SIZE_M from one that is {least}")
     return leaders
 
 
 def show_regret(bench: Bench, folder: Path, sizes: Sequence[int], leaders: list[list[Config]]) -> None:
-    """A row that the engine shipped may beat the whole space, and then its regret counts as none."""
-    with bench.engine.as_known():
-        bench.engine.load_from(folder)
-        jobs = [[(size, config) for config in (None, *own)] for size, own in zip(sizes, leaders, strict=True)]
+    """A table's row is the search's pick, or else the shipped row, which may even beat the whole space."""
+    engine, entries = bench.engine, read_stored(folder / "disttune-cache.json").entries
+    tactics = {e.key.shapes[0][0]: decode_tactic(e.tactic) for e in entries if e.key.op.endswith("fused_moe")}
+    with engine.as_known():
+        engine.load_from(folder)
+        picks = [engine.default(size) if tactics.get(size, -1) == -1 else tactics[size] for size in sizes]
+        rivals = zip(sizes, picks, leaders, strict=True)
+        jobs = [[(size, config) for config in (pick, None, *own)] for size, pick, own in rivals]
         bench.compile(itertools.chain(*jobs))
     regrets = []
-    for size, own in zip(sizes, jobs, strict=True):
+    for size, pick, own in zip(sizes, picks, jobs, strict=True):
         times_us = bench.replayed_us(own)
-        best = 1 + int(times_us[1:].argmin())
-        regrets.append(max(times_us[0] / times_us[best] - 1, 0))
-        ours, theirs = (tuple(config.values()) for config in (bench.engine.looked_up(size), own[best][1]))
-        show(
-            f"{size} tokens: ours {times_us[0]:.1f} us {ours}, best {times_us[best]:.1f} us {theirs}: {regrets[-1]:.2%}"
-        )
-    show(f"regret: mean {np.mean(regrets):.2%}, worst {max(regrets):.2%}")
+        best = 2 + int(times_us[2:].argmin())
+        regrets.append(np.maximum(times_us[:2] / times_us[best] - 1, 0))
+        named = {"best": (best, own[best][1]), "pick": (0, pick), "row": (1, engine.looked_up(size))}
+        each = (f"{name} {times_us[index]:.1f} us {tuple(config.values())}" for name, (index, config) in named.items())
+        show(f"{size} tokens: {', '.join(each)}")
+    for name, own in zip(("the search's picks", "the table's rows"), np.transpose(regrets), strict=True):
+        show(f"regret of {name}: mean {own.mean():.2%}, by size {' '.join(f'{regret:.2%}' for regret in own)}")
 
 
 def show_script_time(bench: Bench, counts: Sequence[int], sample: int) -> None:
-    """A low estimate: it leaves out the scripts' making of new weights for each configuration."""
-    space, replays = space_of(tuning.parameters_for(bench.engine.layer)), SCRIPT_REPLAYS[bench.engine.package]
+    """A low estimate. It leaves out the tiles that spill, and the scripts' new weights for each configuration."""
+    space = list(itertools.filterfalse(spills, space_of(tuning.parameters_for(bench.engine.layer))))
+    replays = SCRIPT_REPLAYS[bench.engine.package]
     bench.compile([(count, bench.engine.default(count)) for count in counts])  # the helpers, and Triton's launchers
     seconds = []
     for config in random.Random(0).sample(space, sample):
@@ -240,8 +250,12 @@ def show_script_time(bench: Bench, counts: Sequence[int], sample: int) -> None:
     mean_min, error_min = (len(space) * each / 60 for each in (np.mean(seconds), error))
     show(
         f"the engine's protocol, SCALED from {sample} of {len(space):,} configurations at {len(counts)} sizes and from "
-        f"1 replay of {replays}: {mean_min:.0f} ± {error_min:.0f} min on one GPU"
+        f"1 replay of {replays}: {mean_min:.0f} ± {error_min:.0f} min on one GPU, without the tiles that spill"
     )
+
+
+def spills(config: Config) -> bool:
+    return not tuning.fits_registers(config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["num_warps"])
 
 
 def space_of(values: dict[str, tuple[int, ...]]) -> list[Config]:
@@ -256,6 +270,7 @@ def main() -> None:
     add("--sizes", type=int, nargs=3, default=[16, 512, 4096], help="of the exhaustive search (default: 16 512 4096)")
     add("--limit", type=float, default=math.inf, metavar="SECONDS", help="then it leaves out the least promising")
     add("--sample", type=int, default=6, help="configurations for the engine's protocol (default: 6)")
+    add("--brief", action="store_true", help="steps 4 and 5 take a tiny space, only to see that they run")
     add("--keep", type=Path, metavar="DIR", help="a new folder, for the tables and the cache file")
     add("--through", default="disttune", metavar="MODULE", help="runs the command, and is imported here too")
     options, arguments = parser.parse_known_args()
@@ -273,11 +288,14 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", options.through, "moe", *arguments, "-o", folder], check=True)
         show(f"the command took {time.perf_counter() - started:.1f} s")
         bench = Bench(kind(layer))
-        show(
-            f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}, Triton {triton.__version__}"
-        )
+        versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+        show(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, {versions}")
         check_loader(bench.engine, folder)
         show_gains(bench, folder, counts)
+        if options.brief:
+            tuning.PARAMETERS = {
+                name: values[: 2 if name in BRIEF else 1] for name, values in tuning.PARAMETERS.items()
+            }
         leaders = search_exhaustively(bench, options.sizes, options.limit)
         bench.engine = kind(layer, specializes=True)
         show_regret(bench, folder, options.sizes, leaders)

@@ -79,11 +79,11 @@ def parser_for(prog: str) -> Parser:
 
 
 def _make_table(options: argparse.Namespace, layer: Layer, comm: Communicator, started_s: float) -> int:
-    from disttune.cli.job.progress import ProgressBar
+    from disttune.cli.job.progress import Progress
     from disttune.integrations.moe import tuning
     from disttune.integrations.moe.engines import engine_class
     from disttune.integrations.moe.tables import write_tables
-    from disttune.tuner import AutoTuner
+    from disttune.measure import progress
 
     folder = Path(os.path.abspath(os.path.expanduser(options.output)))
     cache = Path(os.path.expanduser(options.cache)) if options.cache else folder / "disttune-cache.json"
@@ -95,18 +95,14 @@ def _make_table(options: argparse.Namespace, layer: Layer, comm: Communicator, s
         return tuning.TableTuner(kind(layer), options.tokens or tuning.TOKENS, *gpu)
 
     tuner = _on_every_rank(comm, prepare)
-    engine, bar = tuner.engine, ProgressBar()
+    engine, progress.listener = tuner.engine, Progress(comm.rank)
     if len(names := sorted(set(comm.allgather(f"{tuner.path.name} for {engine}")))) > 1:
         raise MoeError(f"the ranks must have one kind of GPU and one engine, but would make {' and '.join(names)}")
     if comm.rank == 0:
         say(f"tuning the fused-MoE kernel of {engine} on {counted(comm.world_size, 'rank')}: {layer}")
-        AutoTuner.get().state.progress = bar
     # In every run some configurations don't fit the GPU.
     logger.addFilter(lambda record: "OutOfResources" not in record.getMessage())
-    try:
-        rows = tuner.tune(cache, options.budget, options.max_trials, retune=options.retune)
-    finally:
-        bar.close()
+    rows = tuner.tune(cache, options.budget, options.max_trials, retune=options.retune)
 
     def conclude() -> None:
         if comm.rank != 0:

@@ -54,6 +54,7 @@ class Engine(ABC):
             self.digest = hashlib.sha256(source.encode()).hexdigest()[:16]
             kernel = self._kernels.fused_moe_kernel.fn
             self._triton = importlib.import_module("triton")
+            self.too_large: type[Exception] = self._triton.OutOfResources
             self._kernels.fused_moe_kernel = self._triton.jit(
                 kernel, do_not_specialize=() if specializes else _TOKEN_COUNTS
             )

@@ -7,7 +7,7 @@ import torch
 from disttune.integrations.moe.layer import Layer
 
 # The spread of the experts' mean scores, against 1 for a token's own. Of 128 experts with 8 to a token, the busiest
-# then get about five times the mean.
+# then get about six times the mean.
 _SKEW = 0.4
 _MOST_DRAWS, _DRAWN_TOKENS = 33, 4096
 _FP8_SPREAD = 64.0  # of the stored numbers, whose largest is 448
@@ -60,7 +60,7 @@ class Operands:
 def draw_routes(layer: Layer, count: int) -> Routes:
     """On the CPU. Some experts are more popular than others, as in a trained model.
 
-    The time for a few tokens depends on how many experts they happen to reach, so this takes the median of several draws.
+    The time for a few tokens depends on how many experts they reach, so this takes the median of several draws.
     """
     generator = torch.Generator().manual_seed(0)
     popularity = _SKEW * torch.randn(layer.experts, generator=generator)

@@ -1,5 +1,6 @@
 """Tuning an engine's kernel for one layer: a search against its default, and then a race against its shipped table."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -63,8 +64,13 @@ def parameters_for(layer: Layer) -> dict[str, tuple[int, ...]]:
     return PARAMETERS | {"BLOCK_SIZE_K": steps or (32,)}
 
 
+def fits_registers(BLOCK_SIZE_M: int, BLOCK_SIZE_N: int, num_warps: int) -> bool:
+    """Whether a tile's sums do. The others are slow, and one can take minutes to compile."""
+    return num_warps * _REGISTERS_OF_WARP >= BLOCK_SIZE_M * BLOCK_SIZE_N
+
+
 def space_for(layer: Layer, shared_bytes: int, tokens: int) -> Space:
-    """Without the configurations that can't fit or can't win, which are also the slowest to compile."""
+    """Without the configurations that can't fit, or can't win."""
     most_rows = min(max(next_positive_power_of_2(tokens), _WIDEST_INSTRUCTION), PARAMETERS["BLOCK_SIZE_M"][-1])
     return _space(layer, shared_bytes, most_rows)
 
@@ -75,9 +81,6 @@ def _space(layer: Layer, shared_bytes: int, most_rows: int) -> Space:
 
     def has_rows(BLOCK_SIZE_M: int) -> bool:  # an expert gets a token at most once
         return most_rows >= BLOCK_SIZE_M
-
-    def fits_registers(BLOCK_SIZE_M: int, BLOCK_SIZE_N: int, num_warps: int) -> bool:
-        return num_warps * _REGISTERS_OF_WARP >= BLOCK_SIZE_M * BLOCK_SIZE_N
 
     def fits_shared_memory(BLOCK_SIZE_M: int, BLOCK_SIZE_N: int, BLOCK_SIZE_K: int, num_stages: int) -> bool:
         return (BLOCK_SIZE_M + BLOCK_SIZE_N) * BLOCK_SIZE_K * item_bytes * (num_stages - 1) <= shared_bytes
@@ -181,7 +184,8 @@ class TableTuner:
 
         def launch(index: int) -> None:
             count, config = launches[index]
-            self.engine.launch(self._operands, self._operands.tokens(count), config)
+            with contextlib.suppress(self.engine.too_large):  # a reference that doesn't fit loses to any that does
+                self.engine.launch(self._operands, self._operands.tokens(count), config)
 
         first_launches(range(len(launches)), launch, stateless=[None])
 

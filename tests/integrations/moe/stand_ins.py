@@ -153,6 +153,8 @@ torch.ops._C.silu_and_mul = lambda out, x: helpers.silu_and_mul(x, out)
 logging.Logger.warning_once = logging.Logger.warning  # SGLang adds this
 if not HAS_GPU:
     tuning.find_gpu = lambda: (torch.device("cpu"), 232_448)
+    # Importing the compiler would double a test's time.
+    torch.compile, torch.compiler.set_stance = _blank("compile"), _blank("set_stance")
 if os.environ.get("MOE_TRACEBACKS"):
     layer.MoeError.__init__ = _error_with_cause
 
