@@ -194,10 +194,8 @@ def search_exhaustively(bench: Bench, sizes: Sequence[int], limit_s: float) -> l
         row[near] = bench.sampled_us([(size, configs[index]) for index in near], NEAR_SAMPLES)
         leaders.append([configs[index] for index in np.argsort(row)[:LEADERS]])
     seconds, total = time.perf_counter() - started, len(space_of(values))
-    show(
-        f"exhaustive search: of {total:,}, {len(configs):,} are timed in {seconds:.0f} s, {len(left)} are left by --limit,"
-    )
-    show("  and the others don't fit in shared memory")
+    fates = f"{len(configs):,} are timed, {len(left)} are left out by --limit, and the others don't fit"
+    show(f"exhaustive search, {seconds:.0f} s: of {total:,} configurations, {fates}")
     if spilling := [job for job in left if job in last]:
         show(f"  {len(spilling)} of those left have tiles whose sums alone need more registers than there are")
     if others := [behind[siblings[jobs.index(job)][0]] for job in left if job not in last]:

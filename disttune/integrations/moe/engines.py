@@ -48,7 +48,8 @@ class Engine(ABC):
         except Exception as error:
             raise MoeError(f"{self.title} can't be imported: {describe_error(error)}") from error
         with self.as_known():
-            self._front, self._launcher, self._loader, self._kernels = map(importlib.import_module, self._MODULES)
+            modules: list[Any] = list(map(importlib.import_module, self._MODULES))
+            self._front, self._launcher, self._loader, self._kernels = modules
             self._set_up()
             source = inspect.getsource(self._launcher) + inspect.getsource(self._kernels)
             self.digest = hashlib.sha256(source.encode()).hexdigest()[:16]

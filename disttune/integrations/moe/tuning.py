@@ -48,7 +48,8 @@ def find_gpu() -> tuple[torch.device, int]:
     if not torch.cuda.is_available() or torch.version.cuda is None:
         raise MoeError("torch finds no NVIDIA GPU, and a table is made on the kind of GPU that will serve with it")
     device = torch.device("cuda", torch.cuda.current_device())
-    return device, torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)
+    return device, properties.shared_memory_per_block_optin
 
 
 def nearest(counts: Iterable[int], tokens: int) -> int:
@@ -117,18 +118,20 @@ class AgainstShipped(FusedMoe):
 
 
 class TableTuner:
-    """Making one launches the engine's default at every count, so that faults show before the ranks tune together."""
+    """Making one launches what the engine runs today, so that faults show before the ranks tune together."""
 
     def __init__(self, engine: Engine, tokens: Sequence[int], device: torch.device, shared_bytes: int) -> None:
         self.engine, self._tokens, self._shared_bytes = engine, sorted(set(tokens)), shared_bytes
         # Other counts get rows too, or the engine would use the pick of one that is far away.
         self._counts = sorted({*TOKENS, *tokens})
         with engine.as_known():
-            self.shipped, self._shipped_down = engine.loaded_tables()
-            self._operands = Operands(engine.layer, device)
+            self.path, self._operands = engine.path_of_table(), Operands(engine.layer, device)
             self._defaults = {count: engine.default(count) for count in self._counts}
-            self.path = engine.path_of_table()
-            self._compile([(count, self._defaults[count]) for count in self._tokens])
+            shipped, self._shipped_down = engine.loaded_tables()
+            theirs = {*shipped, *self._shipped_down}  # which may be other counts than ours
+            self._shipped = {count: engine.looked_up(count) for count in sorted({*self._counts, *theirs}) if theirs}
+            raced = [(count, None) for count in self._shipped if nearest(self._counts, count) in tokens]
+            self._compile([*((count, self._defaults[count]) for count in self._tokens), *raced])
         if self._shipped_down and not engine.launches_down_table:
             raise MoeError(
                 f"{engine} ships a table for each projection of this layer, and a new one can't be compared with "
@@ -143,22 +146,19 @@ class TableTuner:
         with autotune(budget_s=budget_s, max_trials=max_trials, **options):
             searches = self._entries(f"{engine.package}.fused_moe", runner, self._tokens, self._counts)
         picks = {count: _config_in(searches.get(count)) or self._defaults[count] for count in self._counts}
-        if not (self.shipped or self._shipped_down):
+        if not self._shipped:
             return [Row(count, pick, pick, searches.get(count), None, False) for count, pick in picks.items()]
         with autotune(**options):
             return self._race_shipped(picks, searches)
 
     def _race_shipped(self, picks: Table, searches: Mapping[int, Entry]) -> list[Row]:
-        """A shipped row stays unless the pick is clearly faster. Its table may have other counts than ours."""
-        engine, counts = self.engine, sorted({*picks, *self.shipped, *self._shipped_down})
+        """A shipped row stays unless the pick is clearly faster."""
+        engine, counts = self.engine, list(self._shipped)
         rivals = {count: picks[own] for count in counts if (own := nearest(picks, count)) in searches}
-        with engine.as_known():
-            shipped = {count: engine.looked_up(count) for count in counts}
-            self._compile([(count, None) for count in rivals])
         runner = AgainstShipped(engine, self._operands, lambda tokens: rivals[nearest(rivals, tokens)])
         races = self._entries(f"{engine.package}.fused_moe.shipped", runner, list(rivals), counts) if rivals else {}
         rows = []
-        for count, theirs in shipped.items():
+        for count, theirs in self._shipped.items():
             down = self._shipped_down[nearest(self._shipped_down, count)] if self._shipped_down else theirs
             ours = _config_in(races.get(count))
             rows.append(Row(count, ours or theirs, ours or down, searches.get(count), races.get(count), ours is None))

@@ -57,6 +57,7 @@ def test_two_ranks_make_a_table_that_vllm_loads_and_a_rerun_keeps(tmp_path):
     assert output.count(f"export VLLM_TUNED_CONFIG_FOLDER='{folder}'") == 1
     assert row_of(output, 1).startswith("1 1000.0 us 1000.0 us 1.00x")
     assert row_of(output, 4).startswith("4 1000.0 us 500.0 us 2.00x M=32 N=256")
+    assert "unverified" not in output
     assert row_of(output, 8).endswith("not tuned")
     path = folder / "E=4,N=128,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json"
     table, cache = json.loads(path.read_text()), (folder / "disttune-cache.json").read_bytes()
