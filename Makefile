@@ -8,6 +8,7 @@ INSTALLED := .venv/.installed
 REPORTS := build/mpi-reports
 OLDEST_TRITON := .venv/triton-3.6.0
 FLASHINFER := .venv/flashinfer-0.7.8
+MOE_ENGINES := .venv/moe-engines
 
 # Modules are compiled once, on first use, which is quicker than having pip compile them all.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,7 +23,7 @@ export GLOO_SOCKET_IFNAME := lo
 .PHONY: test lint test-commands test-examples test-cluster test-untimed test-core test-triton test-mpi demo venv clean
 
 # Two groups at a time: pyproject.toml describes their markers. Those that start jobs fill the cores, so they come last.
-test: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER)
+test: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
 	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-core lint test-triton test-untimed
 	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-commands test-examples test-cluster
 	$(MAKE) --no-print-directory test-mpi
@@ -33,7 +34,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-commands: $(INSTALLED) $(FLASHINFER)
+test-commands: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
 	$(BIN)/python -m pytest -m commands
 
 test-examples: $(INSTALLED)
@@ -89,6 +90,10 @@ $(OLDEST_TRITON): | $(INSTALLED)
 $(FLASHINFER): | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ flashinfer-python==0.7.8 \
 		'apache-tvm-ffi<0.2' nvidia-ml-py requests certifi charset-normalizer idna urllib3
+
+# Only the Python files and the tables of vLLM and SGLang.
+$(MOE_ENGINES): | $(INSTALLED)
+	$(BIN)/python tests/integrations/moe/package.py
 
 clean:
 	rm -rf build dist *.egg-info disttune-cache.json

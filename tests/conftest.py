@@ -19,6 +19,7 @@ _GROUPS = {
     "comm/test_many_ranks.py": "untimed",
     "comm/test_schedules.py": "untimed",
     "integrations/flashinfer_takeover": "commands",
+    "integrations/moe/test_command.py": "commands",
     "integrations/overlap": "commands",
     "integrations/triton_takeover": "interpreter",
     "integrations/tunable": "untimed",
