@@ -37,6 +37,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=32, help="new ones, for each prompt")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

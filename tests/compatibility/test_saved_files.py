@@ -47,7 +47,7 @@ def test_a_tuning_run_keeps_its_entries(cache):
 
 def test_show_reads_the_evidence(capsys):
     assert main(["show", str(FIXTURES / "cache.json")]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("saved.")]
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
     assert [row.split()[-3:] for row in rows] == [["200.0", "us", "10.00x"]] * 3 + [["200.0", "us", "-"]]
 
 

@@ -84,7 +84,7 @@ def test_the_example_leaves_one_file_and_one_set_of_picks_and_a_rerun_times_noth
     assert sorted(path.name for path in tmp_path.iterdir()) == [CACHE, "job.py"]
     assert len(first[0]["picks"]) == 4
     assert [(report["picks"], report["timed"]) for report in first] == [(first[0]["picks"], True)] * ranks
-    assert output.count("against plain torch: ok") == ranks
+    assert output.count("against plain torch: ok") == 1
     assert output.count(f"Tuned 4 buckets on {ranks} rank") == 1
     assert "1/1 buckets" in output
 
@@ -93,7 +93,7 @@ def test_the_example_leaves_one_file_and_one_set_of_picks_and_a_rerun_times_noth
     second = [(report["picks"], report["timed"], report["misses"]) for report in take_reports(tmp_path)]
     assert second == [(first[0]["picks"], False, 0)] * ranks
     assert output.count("Nothing was timed: 4 buckets came from") == 1
-    assert "disttune: " not in output
+    assert not messages(output) and "1/1 buckets" not in output
     assert sorted(path.name for path in tmp_path.iterdir()) == [CACHE, "job.py"]
     assert (tmp_path / CACHE).read_bytes() == saved
 

@@ -70,7 +70,7 @@ def test_serve_tune_the_misses_and_serve_strictly(tmp_path):
     assert "the miss log is empty" in empty and "isn't a miss log" in not_a_log
     assert "host2.jsonl: skipped 1 damaged line" in messages(tuned)
     assert "the cache now covers 3 of 5 logged misses, with 4 of 10 calls. Not tuned:" in messages(tuned)
-    assert [line for line in tuned.splitlines() if line.startswith("  ")] == [
+    assert tuned.partition("Not tuned:\n")[2].splitlines() == [
         r"  triton::m.\x1b[2Jk\n key='n=3', 5 calls: --no-triton leaves it to Triton",
         "  op 16x4 float16, 1 call: another dtype: called with (float32), not (float16)",
     ]
