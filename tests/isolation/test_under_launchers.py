@@ -21,7 +21,7 @@ def test_a_hang_a_segfault_an_exception_and_a_wrong_answer_are_four_named_failur
         sys.stdout.write(f"rank {os.environ['RANK']} picked {tactic}\\n")
         """,
     )
-    done = run(*MPIRUN, "-m", "disttune.tune", "--isolate", "1", script, cwd=tmp_path)
+    done = run(*MPIRUN, "-m", "disttune.tune", "--all-output", "--isolate", "1", script, cwd=tmp_path)
     assert "rank 0 picked 5" in done.stdout and "rank 1 picked 5" in done.stdout
     assert "1 rejected, 3 failed" in done.stdout
     (entry,) = read_cache(tmp_path / "disttune-cache.json")
