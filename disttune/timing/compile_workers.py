@@ -16,6 +16,7 @@ from disttune.triton_internals import compiler as triton_compiler
 from disttune.triton_internals.compiler import Compilation, Recipes
 
 _LENGTH_BYTES = 4
+_DONE, _PASS_FAILED = b".", b"!"
 
 
 class CompileWorkers:
@@ -48,14 +49,19 @@ class CompileWorkers:
                 end.close()
 
     def compile(self, compilation: Compilation) -> None:
-        """Returns when a worker has done it, or can't. For as many threads as there are workers."""
+        """Returns when a worker has done it, or can't. For as many threads as there are workers.
+
+        Raises if one of the compiler's passes has failed, which would print all its IR if it were repeated here.
+        """
         if (recipe := self._recipes.write(compilation)) is None or compilation.is_cached():
             return
-        connection = self._idle.get()
+        connection, reply = self._idle.get(), b""
         with contextlib.suppress(OSError):
             connection.sendall(len(recipe).to_bytes(_LENGTH_BYTES, "little") + recipe, socket.MSG_NOSIGNAL)
-            connection.recv(1)
+            reply = connection.recv(1)
         self._idle.put(connection)
+        if reply == _PASS_FAILED:
+            raise RuntimeError(triton_compiler.PASS_FAILURE)
 
     def close(self) -> None:
         """Ends what is still running."""
@@ -72,7 +78,10 @@ def _serve(own: socket.socket, inherited: list[socket.socket], recipes: Recipes)
         while length := int.from_bytes(stream.read(_LENGTH_BYTES), "little"):
             recipe = stream.read(length)
             signal.alarm(LONGEST_S)
-            with contextlib.suppress(Exception):  # the caller meets the error again, and reports it
+            reply = _DONE
+            try:
                 recipes.run(recipe)
+            except Exception as error:  # the caller meets any other again, and reports it
+                reply = _PASS_FAILED if str(error) == triton_compiler.PASS_FAILURE else _DONE
             signal.alarm(0)
-            own.sendall(b".")
+            own.sendall(reply)

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 COMPILER_FILES = ("/triton/compiler/", "/triton/runtime/build.py")
+PASS_FAILURE = "PassManager::run failed"
 # In Triton's IR: an address in a number, a tensor or a descriptor; assembly with a memory operand; foreign code.
 _OTHER_MEMORY = re.compile(r"int_to_ptr|ptr<!tt\.ptr|reinterpret_tensor_descriptor|inline_asm.*\[|pure = false")
 

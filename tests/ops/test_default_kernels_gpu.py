@@ -15,7 +15,7 @@ N, K = 3584, 4096
 
 @pytest.fixture(autouse=True)
 def no_tiles(monkeypatch, tuner):
-    monkeypatch.setattr(tiles, "tactics", lambda *_: [])
+    monkeypatch.setattr(tiles, "tactics", lambda *_, **__: [])
 
 
 def gpu_work(call):

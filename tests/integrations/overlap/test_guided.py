@@ -57,6 +57,21 @@ def test_a_space_is_compiled_once_in_other_processes_and_a_compilation_may_fail(
     assert blocks == (4, 256, 512) and [process == os.getpid() for process in processes] == [True, *[bool(trouble)] * 2]
 
 
+def test_a_compiler_pass_that_fails_in_a_worker_isnt_repeated_here(cache, monkeypatch):
+    run = Recipes.run
+
+    def failing(self, recipe):
+        run(self, recipe)
+        if (program.BLOCKS[0], os.getpid()) not in compilations(cache):
+            raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr(Recipes, "run", failing)
+    with autotune(max_trials=3):
+        launch(make_kernel(), *tensors())
+    (entry,) = AutoTuner.get().state.table.all()
+    assert {"PassManager::run failed"} == {failure.message for failure in entry.evidence.failures}
+
+
 @pytest.mark.parametrize(
     ("count", "limits", "may_defer"),
     [
