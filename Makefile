@@ -20,13 +20,12 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: test lint test-commands test-examples test-cluster test-untimed test-core test-triton test-mpi demo venv clean
+.PHONY: test lint test-commands test-examples test-cluster test-untimed test-pool test-core test-triton test-mpi demo venv clean
 
-# Two groups at a time: pyproject.toml describes their markers. Those that start jobs fill the cores, so they come last.
+# pyproject.toml describes the groups. Each waits for part of its time, so three keep two cores busy. The longest are first.
 test: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
-	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-core lint test-triton test-untimed
-	$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-commands test-examples test-cluster
-	$(MAKE) --no-print-directory test-mpi
+	$(MAKE) --no-print-directory --jobs=3 --output-sync=target \
+		test-commands test-pool test-untimed test-core test-triton test-examples test-cluster lint test-mpi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -45,7 +44,10 @@ test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -p no:cacheprovider -m cluster
 
 test-untimed: $(INSTALLED)
-	nice $(BIN)/python -m pytest -p no:cacheprovider -m untimed
+	$(BIN)/python -m pytest -p no:cacheprovider -m untimed
+
+test-pool: $(INSTALLED)
+	$(BIN)/python -m pytest -p no:cacheprovider -m pool
 
 test-core: $(INSTALLED)
 	$(BIN)/python -m pytest -m core

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ _GROUPS = {
     "cli/job": "commands",
     "cli/job/test_engine.py": "examples",
     "cli/job/test_launchers.py": "examples",
+    "cli/report/test_stragglers.py": "pool",
     "cli/test_docs.py": "commands",
     "comm/test_many_ranks.py": "untimed",
     "comm/test_schedules.py": "untimed",
@@ -26,9 +28,12 @@ _GROUPS = {
     "kernels": "commands",
     "launch": "commands",
     "launch/cluster": "cluster",
+    "ranks": "pool",
     "search": "untimed",
     "spec": "untimed",
     "test_install.py": "untimed",
+    "testing": "pool",
+    "timing/test_compile_pool.py": "commands",  # as for `overlap`, whose pools share the host's slots with these
 }
 
 
@@ -40,6 +45,17 @@ def _group_of(path):
 def pytest_configure():
     if missing := [name for name in _GROUPS if not (_TESTS / name).exists()]:
         raise pytest.UsageError(f"tests/conftest.py gives markers to paths that are gone: {', '.join(missing)}")
+    paths = [os.environ.get("PYTHONPATH"), str(_TESTS / "quick_start")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_collection_finish():
+    """The modules and the tests last for the whole run, and would slow every search of the heap."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's extension reports its objects as leaked
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -14,6 +14,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from disttune.collector import lasting_imports
 from disttune.log import describe_error
 
 SOCKET = "socket"
@@ -51,7 +52,8 @@ def main(folder: str, backend: str, size: int) -> None:
 
 
 def _serve(rank: int, folder: Path, backend: str) -> None:
-    from disttune.tuner.fronts import start_over
+    with lasting_imports():
+        from disttune.tuner.fronts import start_over
 
     if os.getpgrp() != os.getpid():
         os.setpgrp()
@@ -64,7 +66,8 @@ def _serve(rank: int, folder: Path, backend: str) -> None:
     os.register_at_fork(after_in_child=connection.close)  # or the test wouldn't see this process die
     connection.send((rank, os.getpid()))
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()
+    # By this name, a tuning doesn't take it for one of the program's threads.
+    threading.Thread(target=_receive, args=(connection, tasks), name="disttune-tasks", daemon=True).start()
     while data := tasks.get():
         task: Task = pickle.loads(data)
         try:

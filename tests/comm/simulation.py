@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 
 from disttune import Communicator, Mapping
@@ -52,12 +53,14 @@ class World:
             self.pass_baton()
 
         with ExitStack() as patches:
-            clock = mock.NonCallableMock(wraps=time, monotonic=lambda: self.now)
+            clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: self.now})
             for name, module in list(sys.modules.items()):
                 if name.startswith("disttune.") and getattr(module, "time", None) is time:
                     patches.enter_context(mock.patch.object(module, "time", clock))
+            # Each rank stands for a process, which has no other threads to watch during its trials.
+            alone = SimpleNamespace(current_thread=threading.current_thread, enumerate=list)
+            patches.enter_context(mock.patch("disttune.verify.threads.threading", alone))
             for node in self.nodes:
-                # By this name, no rank takes the others for threads of its program, and watches them.
                 threading.Thread(target=live, args=(node,), name="disttune-rank", daemon=True).start()
                 self.wake(node, 0.0)
             self.pass_baton()

@@ -86,8 +86,9 @@ class _Recorder(logging.Handler):
 
 def finish(request):
     """A blocking call would spin."""
+    started = time.monotonic()
     while not request.Test():
-        time.sleep(0.0003)
+        time.sleep(min(max((time.monotonic() - started) / 16, 0.0003), 0.005))
 
 
 def _set_up():

@@ -55,7 +55,11 @@ def run_python():
     """Run a script in fresh processes, which get their rank as an argument, and return what each printed."""
 
     def run(script, *args, ranks=1):
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+        environment = {
+            **os.environ,
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
         command = [sys.executable, "-c", textwrap.dedent(script)]
         processes = [
             subprocess.Popen([*command, str(rank), *map(str, args)], env=environment, stdout=subprocess.PIPE, text=True)

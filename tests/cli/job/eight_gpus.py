@@ -138,7 +138,7 @@ def main():
         importlib.import_module(name)
     Path("site").mkdir(exist_ok=True)
     Path("site/sitecustomize.py").write_text(f"import {__name__} as module; module.install()")
-    os.environ["PYTHONPATH"] += os.pathsep + os.path.abspath("site")
+    os.environ["PYTHONPATH"] = os.path.abspath("site") + os.pathsep + os.environ["PYTHONPATH"]
     outcomes = []
     for arguments, variables in json.loads(Path("jobs.json").read_text()):
         variables["MASTER_PORT"] = str(jobs.free_port())
