@@ -180,7 +180,8 @@ class Progress(Listener):
             parts.append(f"{launched} {len(counts.launched):,}{of}, timed {len(counts.timed):,}{of}{share}")
         if (left_s := tally.left_s()) is not None and left_s >= 1:
             parts.append(f"about {left_s:.0f} s left" if left_s < 120 else f"about {left_s / 60:.0f} min left")
-        best = counts.best and f"best so far: {duration_text(counts.best[0])} with {_name(counts.best[1], tally)}"
+        size = f" at size {'x'.join(map(str, counts.bucket))}" if counts.bucket else ""
+        best = counts.best and f"best so far{size}: {duration_text(counts.best[0])} with {_name(counts.best[1], tally)}"
         return list(filter(None, [self._heading(tally), ", ".join(parts), best, self._long_step(tally)]))
 
     def _heading(self, tally: Tally) -> str:

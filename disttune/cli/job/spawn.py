@@ -17,11 +17,16 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run_local_ranks(options: TuneOptions) -> int:
-    if (launch := detect_launch()).world_size > 1:
-        return refuse(f"-n starts ranks itself, but {launch.launcher} has started {launch.world_size} already", 2)
     flags = [flag for flag in options.flags if flag != "--"]
     command = [sys.executable, "-m", "disttune.tune", *flags, "-n", "1", "--" if options.path else "-m", options.script]
-    size = str(options.ranks)
+    return start_ranks([*command, *options.script_arguments], options.ranks)
+
+
+def start_ranks(command: list[str], count: int) -> int:
+    """Returns the job's status, once all have ended."""
+    if (launch := detect_launch()).world_size > 1:
+        return refuse(f"-n starts ranks itself, but {launch.launcher} has started {launch.world_size} already", 2)
+    size = str(count)
     # Under a launcher that started just this process, its variables would make every rank a world of one.
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("PMI", "OMPI_", "TORCHELASTIC_"))
@@ -37,10 +42,10 @@ def run_local_ranks(options: TuneOptions) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
     try:
-        for rank in range(options.ranks):
+        for rank in range(count):
             ranks.append(
                 subprocess.Popen(
-                    [*command, *options.script_arguments],
+                    command,
                     env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                     stdin=subprocess.DEVNULL if rank else None,
                     preexec_fn=die_with_parent if sys.platform == "linux" else None,

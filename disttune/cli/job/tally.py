@@ -24,7 +24,7 @@ class Counts:
         self.best: tuple[float, Candidate] | None = None  # the shortest sample
         self.launching_s = self.timing_s = 0.0
         self.samples = self.samples_due = 0
-        self._bucket: tuple[int, ...] = ()
+        self.bucket: tuple[int, ...] = ()  # in an exploration, that of the best
 
     @property
     def total(self) -> int | None:
@@ -44,9 +44,9 @@ class Counts:
     def note_looks(self, looks: Iterable["Look"]) -> None:
         """Times of different buckets can't be compared, so the best is that of the largest."""
         for candidate, bucket, outcome in looks:
-            if bucket > self._bucket:
-                self._bucket, self.best = bucket, None
-            self._note(candidate, outcome if bucket == self._bucket else None)
+            if bucket > self.bucket:
+                self.bucket, self.best = bucket, None
+            self._note(candidate, outcome if bucket == self.bucket else None)
 
     def left_s(self, *, compiles: bool) -> float | None:
         """As far as it is known: each further round of a race shows only when the last has ended."""

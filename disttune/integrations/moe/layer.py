@@ -19,6 +19,7 @@ _FIELDS = {
     "intermediate_size": ("moe_intermediate_size", "intermediate_size"),
 }
 _FP8_BLOCK = 128, 128
+_FP8_SIDES = 32, 64, 128, 256  # the engines' default tile is one block, and Triton's tiles are powers of two
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -96,10 +97,10 @@ def layer_of(config: Mapping[str, Any], engine: str, tp: int = 1, ep: int = 1, *
     if block is not None and any(size % side for size in (width, hidden_size) for side in block):
         raise MoeError(
             f"a GPU's part of an expert is {width}x{hidden_size}, which isn't whole FP8 blocks of "
-            f"{block[0]}x{block[1]}: use a lower --tp, or --ep"
+            f"{block[0]}x{block[1]}: use a lower --tp, or --ep. If the engine splits the blocks, pass --block-shape"
         )
     if (shared := given.get("shared_experts")) is None:
-        shared = int(engine == "sglang" and ep == 1 and _sglang_fuses_shared_expert(config))
+        shared = int(engine == "sglang" and _sglang_fuses_shared_expert(config, ep))
     return Layer(experts, top_k, hidden_size, width, dtype, block, ep, shared)
 
 
@@ -138,11 +139,17 @@ def _precision(
             f"the model is quantised with {kind}, but tables are made only for bf16, fp16 and block FP8. "
             "If its experts are one of those, pass --dtype"
         )
-    if not isinstance(sides, list | tuple) or [type(side) is int and side >= 32 for side in sides] != [True, True]:
-        raise MoeError(f"an FP8 block needs two sides of at least 32, not {sides!r}")
+    if (
+        not isinstance(sides, list | tuple)
+        or [type(side) is int and side in _FP8_SIDES for side in sides] != [True] * 2
+    ):
+        raise MoeError(f"an FP8 block needs two sides, each 32, 64, 128 or 256, not {sides!r}")
     return own, (sides[0], sides[1])
 
 
-def _sglang_fuses_shared_expert(config: Mapping[str, Any]) -> bool:
-    is_v3 = config.get("architectures") in (["DeepseekV3ForCausalLM"], ["DeepseekV32ForCausalLM"])
-    return is_v3 and config.get("n_routed_experts") == 256 and config.get("n_shared_experts") == 1
+def _sglang_fuses_shared_expert(config: Mapping[str, Any], ep: int) -> bool:
+    """It goes by the architecture's name, so not for DeepSeek-V3.2 or Qwen3.5, whose layers are like these."""
+    if config.get("architectures") == ["Qwen3NextForCausalLM"]:
+        return config.get("shared_expert_intermediate_size") == config.get("moe_intermediate_size")
+    is_v3 = config.get("architectures") == ["DeepseekV3ForCausalLM"]
+    return is_v3 and ep == 1 and config.get("n_routed_experts") == 256 and config.get("n_shared_experts") == 1

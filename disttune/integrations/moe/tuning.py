@@ -42,6 +42,10 @@ class Row(NamedTuple):
     race: Entry | None  # against the shipped table
     is_shipped: bool
 
+    @property
+    def is_tuned(self) -> bool:
+        return self.search is not None or self.race is not None
+
 
 def find_gpu() -> tuple[torch.device, int]:
     """With the bytes of shared memory that a block can have."""

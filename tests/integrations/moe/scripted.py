@@ -42,8 +42,12 @@ def load_from(engine, folder):
     _load_from(engine, folder)
 
 
-if __name__ == "__main__":
+def install():
     host.perf_counter_ns, Engine.launch, tuning.PARAMETERS = lambda: _clock_ns[0], launch, PARAMETERS
     if "MOE_SHIPPED" in os.environ:
         Engine.load_from = load_from
+
+
+if __name__ == "__main__":
+    install()
     sys.exit(main())

@@ -1,6 +1,7 @@
 """The command, with the engines' real kernels, launch code and loaders, in Triton's interpreter."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -30,6 +31,12 @@ else:
     from sglang.srt.layers.moe.moe_runner.triton_utils import try_get_optimal_moe_config as find
     print(json.dumps([find(*shapes, None, count, return_down_config=True) for count in counts]))
 """
+IN_EACH_RANK = """
+import os
+if "RANK" in os.environ:
+    from tests.integrations.moe import scripted
+    scripted.install()
+"""
 
 
 def looked_up(engine, folder, **env):
@@ -56,9 +63,9 @@ def test_two_ranks_make_a_table_that_vllm_loads_and_a_rerun_keeps(tmp_path):
     output, folder = run(["mpirun", "-n", "2", *command], tmp_path, **ENV), tmp_path / "my tables"
     assert output.count(f"export VLLM_TUNED_CONFIG_FOLDER='{folder}'") == 1
     assert row_of(output, 1).startswith("1 1000.0 us 1000.0 us 1.00x")
-    assert row_of(output, 4).startswith("4 1000.0 us 500.0 us 2.00x M=32 N=256")
+    assert row_of(output, 4).startswith("4 1000.0 us 500.0 us 2.00x 32x256x128")
     assert "unverified" not in output
-    assert row_of(output, 8).endswith("not tuned")
+    assert "3072, 4096 tokens: not tuned" in " ".join(output.split())
     path = folder / "E=4,N=128,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json"
     table, cache = json.loads(path.read_text()), (folder / "disttune-cache.json").read_bytes()
     assert list(map(int, table)) == list(tuning.TOKENS)
@@ -69,8 +76,25 @@ def test_two_ranks_make_a_table_that_vllm_loads_and_a_rerun_keeps(tmp_path):
 
     # The table that the variable names is no default, and no shipped table.
     output = run(command, tmp_path, **ENV, VLLM_TUNED_CONFIG_FOLDER=folder)
-    assert row_of(output, 4).startswith("4 1000.0 us 500.0 us 2.00x M=32 N=256")
+    assert row_of(output, 4).startswith("4 1000.0 us 500.0 us 2.00x 32x256x128")
     assert (json.loads(path.read_text()), (folder / "disttune-cache.json").read_bytes()) == (table, cache)
+    assert not list(folder.glob("*.old*"))
+
+
+def test_ranks_that_the_command_starts_keep_the_users_table_and_its_untuned_rows(tmp_path):
+    (folder := tmp_path / "my tables").mkdir()
+    path, own = folder / "E=4,N=128,device_name=NVIDIA_H200.json", json.dumps({4: SLOW, 64: FAST, 9000: SLOW})
+    path.write_text(own)
+    Path(f"{path}.old1").write_text("older")
+    (tmp_path / "sitecustomize.py").write_text(IN_EACH_RANK)
+    env = ENV | {"PYTHONPATH": os.pathsep.join([str(tmp_path), ENV["PYTHONPATH"]])}
+    flags = ["--engine", "vllm", "--dtype", "fp16", "--tokens", "4", "--max-trials", "12", "-n", "2"]
+    output = run([sys.executable, "-m", "disttune", *SCRIPTED[3:], *flags], tmp_path, **env)
+    assert "on 2 ranks" in output and output.count("beside it, as .old2") == 1
+    assert [Path(f"{path}.old{number}").read_text() for number in (1, 2)] == ["older", own]
+    table = json.loads(path.read_text())
+    assert is_right_pick(table["4"])
+    assert [table[count] for count in ("2", "64", "4096", "9000")] == [SLOW, FAST, FAST, SLOW]
 
 
 def test_a_table_for_sglang_loses_nothing_of_those_that_it_ships(tmp_path):
@@ -78,12 +102,17 @@ def test_a_table_for_sglang_loses_nothing_of_those_that_it_ships(tmp_path):
     shipped.mkdir(parents=True)
     down = FAST | {"GROUP_SIZE_M": 7}
     files = {name: {2: FAST, 4: SLOW, 8192: FAST}, f"{name}_down": {1: down}, "E=9,N=9,device_name=NVIDIA_H200": {}}
-    for stem, table in (files | {"E=9,N=9,device_name=NVIDIA_H20": {}}).items():
+    users = "E=7,N=7,device_name=NVIDIA_H200"  # a shipped table for a later Triton would hide it
+    for stem, table in (files | {"E=9,N=9,device_name=NVIDIA_H20": {}, users: {}, f"{users}_down": {}}).items():
         (shipped / f"{stem}.json").write_text(json.dumps(table))
+    (tmp_path / "my tables/configs/triton_3_0_0").mkdir(parents=True)
+    (tmp_path / f"my tables/configs/triton_3_0_0/{users}.json").write_text("{}")
     command = [*SCRIPTED, "--engine", "sglang", "--dtype", "fp16", "--tokens", "2,4", "--max-trials", "12"]
     output, folder = run(command, tmp_path, **ENV, MOE_SHIPPED=tmp_path / "shipped"), tmp_path / "my tables"
     assert f"export SGLANG_MOE_CONFIG_DIR='{folder}'" in output
-    assert row_of(output, 2).endswith("kept the shipped row")
+    assert row_of(output, 2).endswith("200.0 us kept 16x256x64 1 4 -")
+    printed = output[output.index("tokens    default") : output.index("Wrote")]
+    assert max(map(len, printed.splitlines())) <= 100
     assert row_of(output, 4).startswith("4 1000.0 us 500.0 us 2.00x 1000.0 us 2.00x")
     own = folder / "configs/triton_3_6_0"
     assert sorted(path.stem for path in own.iterdir()) == [name, f"{name}_down"]

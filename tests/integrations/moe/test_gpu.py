@@ -32,7 +32,7 @@ def test_both_engines_at_once():
         arguments, last_words = STEPS[name]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         done = subprocess.run(["timeout", "200", sys.executable, *arguments], cwd=ROOT, env=env, text=True, **streams)
-        shown = re.sub(r"^disttune: .* buckets, .*;.*\n(  .*\n)*|^.* not tuned\n", "", done.stdout, flags=re.M)
+        shown = re.sub(r"^disttune: .* buckets, .*;.*\n(  .*\n)*", "", done.stdout, flags=re.M)
         print(f"==== {name}: status {done.returncode}\n{shown}", flush=True)
         is_doubtful = any(word in done.stdout for word in ("unverified", "rejected"))
         return name if done.returncode or is_doubtful or last_words not in done.stdout else None

@@ -17,6 +17,7 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128,
 MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2, "hidden_size": 4096, "intermediate_size": 14336}
 QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "intermediate_size": 6144}
 QWEN |= {"moe_intermediate_size": 768}
+QWEN_NEXT = QWEN | {"architectures": ["Qwen3NextForCausalLM"], "shared_expert_intermediate_size": 768}
 DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "n_routed_experts": 256, "n_shared_experts": 1, **FP8}
 DEEPSEEK |= {"num_experts_per_tok": 8, "hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048}
 BLOCK = 128, 128
@@ -41,6 +42,15 @@ def layer_for(arguments):
         (DEEPSEEK, "vllm --tp 8", Layer(256, 8, 7168, 256, block=BLOCK), 256),
         (DEEPSEEK, "sglang --tp 8", Layer(256, 8, 7168, 256, block=BLOCK, shared_experts=1), 257),
         (DEEPSEEK, "sglang --tp 8 --shared-experts 0 --dtype bf16", Layer(256, 8, 7168, 256), 256),
+        (
+            DEEPSEEK | {"architectures": ["DeepseekV32ForCausalLM"]},
+            "sglang",
+            Layer(256, 8, 7168, 2048, block=BLOCK),
+            256,
+        ),
+        (QWEN_NEXT, "sglang --tp 4", Layer(128, 8, 2048, 192, shared_experts=1), 129),
+        (QWEN_NEXT, "vllm --tp 4", Layer(128, 8, 2048, 192), 128),
+        (QWEN | FP8, "vllm --tp 4 --block-shape 64,64", Layer(128, 8, 2048, 192, block=(64, 64)), 128),
         (DEEPSEEK, "sglang --tp 8 --ep 8", Layer(256, 8, 7168, 2048, block=BLOCK, ep=8), 32),
         ({"hidden_size": 64}, "vllm --experts 6 --top-k 1 --intermediate-size 32", Layer(6, 1, 64, 32), 6),
     ],
@@ -74,6 +84,7 @@ def test_a_hub_name_gives_only_its_config_in_any_encoding(tmp_path, monkeypatch,
         (QWEN | {"quantization_config": {"quant_method": "awq"}}, "vllm", "quantised with 'awq'"),
         (QWEN | {"quantization_config": {"quant_method": "fp8"}}, "vllm", "FP8 without blocks"),
         (QWEN, "vllm --block-shape 128", "two sides"),
+        (QWEN, "vllm --block-shape 48,48", "each 32, 64, 128 or 256"),
         (QWEN, "vllm --tokens 1,x", "'x' isn't an int"),
     ],
 )
