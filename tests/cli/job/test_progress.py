@@ -55,7 +55,7 @@ def test_a_log_follows_each_launch_and_sample_and_a_hit_adds_nothing(tune, capsy
 def test_an_exploration_counts_up_to_its_limit_and_knows_the_budget(tune, capsys):
     tune(disttune.Space({"a": list(range(40)), "b": list(range(40))}), lambda _: None, max_trials=6, budget_s=50)
     log = " ".join(capsys.readouterr().err.split())
-    assert "timed 0/6, about 50 s left" in log and "timed 6/6" in log and re.search(r"us with a=\d+ b=\d+", log)
+    assert "timed 0/6, about 50 s left" in log and "timed 6/6" in log and re.search(r"at size 2: .* with a=\d+ b", log)
 
 
 def test_the_time_left_comes_from_the_launches_so_far(monkeypatch):
