@@ -165,9 +165,7 @@ def _result(rows: Sequence["Row"], tokens: Sequence[int]) -> Iterator[str]:
             remarks[remark].append(row.tokens)
     lines = [f"At {', '.join(map(str, counts))} tokens: {remark}." for remark, counts in remarks.items()]
     if any(row.race for row in rows):
-        lines.insert(
-            0, "shipped: the engine's own table. Its row is kept, and shown, unless the pick is clearly faster."
-        )
+        lines.insert(0, "shipped: the engine's own table. Where it is kept, its row is shown and written.")
     if not all(row.search and row.search.complete for row in rows if row.tokens in tokens):
         lines.append("The search isn't finished. The same command goes on from here.")
     for line in lines:

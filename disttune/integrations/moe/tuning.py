@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -156,7 +157,7 @@ class TableTuner:
             return self._race_shipped(picks, searches)
 
     def _race_shipped(self, picks: Table, searches: Mapping[int, Entry]) -> list[Row]:
-        """A shipped row stays unless the pick is clearly faster."""
+        """A shipped row stays unless the pick is clearly faster, or the default is faster at all."""
         engine, counts = self.engine, list(self._shipped)
         rivals = {count: picks[own] for count in counts if (own := nearest(picks, count)) in searches}
         runner = AgainstShipped(engine, self._operands, lambda tokens: rivals[nearest(rivals, tokens)])
@@ -164,8 +165,10 @@ class TableTuner:
         rows = []
         for count, theirs in self._shipped.items():
             down = self._shipped_down[nearest(self._shipped_down, count)] if self._shipped_down else theirs
-            ours = _config_in(races.get(count))
-            rows.append(Row(count, ours or theirs, ours or down, searches.get(count), races.get(count), ours is None))
+            search, race = searches.get(count), races.get(count)
+            is_slow = search and race and (race.evidence.default_us or 0) > (search.evidence.default_us or math.inf)
+            ours = picks[count] if is_slow else _config_in(race)
+            rows.append(Row(count, ours or theirs, ours or down, search, race, ours is None))
         return rows
 
     def _entries(self, op: str, runner: FusedMoe, tokens: Sequence[int], counts: Sequence[int]) -> dict[int, Entry]:

@@ -22,7 +22,7 @@ _launch, _load_from = Engine.launch, Engine.load_from
 def time_us(config, tokens):
     """At 1 token the default wins. Elsewhere the space beats it, and only a tile of 16 x 256 beats the space."""
     if config["BLOCK_SIZE_N"] != 256:
-        return 1000
+        return 1005 if config["GROUP_SIZE_M"] == 99 else 1000
     if config["BLOCK_SIZE_M"] == 16:
         return 200
     return 2000 if tokens == 1 else 500 if config["num_warps"] == 4 else 300

@@ -101,13 +101,14 @@ def test_a_table_for_sglang_loses_nothing_of_those_that_it_ships(tmp_path):
     shipped, name = tmp_path / "shipped/configs/triton_3_1_0", "E=4,N=128,device_name=NVIDIA_H200"
     shipped.mkdir(parents=True)
     down = FAST | {"GROUP_SIZE_M": 7}
-    files = {name: {2: FAST, 4: SLOW, 8192: FAST}, f"{name}_down": {1: down}, "E=9,N=9,device_name=NVIDIA_H200": {}}
+    table = {1: SLOW | {"GROUP_SIZE_M": 99}, 2: FAST, 4: SLOW, 8192: FAST}  # at 1, a shade slower than the default
+    files = {name: table, f"{name}_down": {1: down}, "E=9,N=9,device_name=NVIDIA_H200": {}}
     users = "E=7,N=7,device_name=NVIDIA_H200"  # a shipped table for a later Triton would hide it
     for stem, table in (files | {"E=9,N=9,device_name=NVIDIA_H20": {}, users: {}, f"{users}_down": {}}).items():
         (shipped / f"{stem}.json").write_text(json.dumps(table))
     (tmp_path / "my tables/configs/triton_3_0_0").mkdir(parents=True)
     (tmp_path / f"my tables/configs/triton_3_0_0/{users}.json").write_text("{}")
-    command = [*SCRIPTED, "--engine", "sglang", "--dtype", "fp16", "--tokens", "2,4", "--max-trials", "12"]
+    command = [*SCRIPTED, "--engine", "sglang", "--dtype", "fp16", "--tokens", "1,2,4", "--max-trials", "12"]
     output, folder = run(command, tmp_path, **ENV, MOE_SHIPPED=tmp_path / "shipped"), tmp_path / "my tables"
     assert f"export SGLANG_MOE_CONFIG_DIR='{folder}'" in output
     assert row_of(output, 2).endswith("200.0 us kept 16x256x64 1 4 -")
@@ -120,7 +121,8 @@ def test_a_table_for_sglang_loses_nothing_of_those_that_it_ships(tmp_path):
     pick = json.loads((own / f"{name}.json").read_text())["4"]
     assert is_right_pick(pick)
     served = [(up, own_down) for up, (own_down, _) in looked_up("sglang", tmp_path, SGLANG_MOE_CONFIG_DIR=folder)]
-    assert served == [(FAST, down), (FAST, down), (pick, pick), (pick, pick), (SLOW, down), (FAST, down)]
+    assert served[0][0]["GROUP_SIZE_M"] != 99 and "kept" not in row_of(output, 1)
+    assert served[1:] == [(FAST, down), (pick, pick), (pick, pick), (SLOW, down), (FAST, down)]
 
 
 def test_no_table_is_written_where_the_budget_allows_no_pick(tmp_path):
