@@ -63,8 +63,13 @@ class RankPool:
         __tracebackhide__ = True
         call = _pickled((function, args, kwargs))
         self._resets += self._is_due_for_reset
-        if self._is_due_for_reset and not self._resets % _MOST_RESETS:
-            self.close()
+        if self._is_due_for_reset and (processes := self._processes):
+            # An idle rank sends nothing, so there is only something to read if it has died since the last test.
+            if wait(list(processes.connections.values()), 0):
+                self._processes = None
+                processes.kill()
+            elif not self._resets % _MOST_RESETS:
+                self.close()
         processes = self._processes = self._processes or Processes(self.size, self.backend)
         try:
             if not processes.connections and (failure := processes.start()):

@@ -98,6 +98,15 @@ def test_a_crash_ends_only_the_pool(rank_pool):
 
 
 @pytest.mark.ranks(1, backend="gloo")
+def test_a_rank_that_dies_between_tests_is_replaced(rank_pool):
+    (pid,) = rank_pool.run(os.getpid)
+    os.kill(pid, 9)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    rank_pool.reset()
+    assert rank_pool.run(os.getpid) != [pid]
+
+
+@pytest.mark.ranks(1, backend="gloo")
 def test_a_rank_can_skip_the_test(rank_pool):
     with pytest.raises(unittest.SkipTest, match="no such library"):
         rank_pool.run(pytest.importorskip, "absent", reason="no such library")

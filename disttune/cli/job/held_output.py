@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,16 +11,18 @@ import threading
 from collections import deque
 
 from disttune.cli import terminal
+from disttune.cli.job import keeper
 from disttune.cli.job.script import flush_streams
 
 _LAST_LINES = 20  # of a rank that was only stopped, and has probably printed what rank 0 has
-# A rank that crashes or is killed can't show anything. This outlives it, and then gets no line from it.
-_KEEPER = """exec 3<&0
-(read -r _ <&3 || if [ -s "$1" ]; then printf '%s\\n' "$2"; cat "$1"; else rm -f "$1"; fi) >&2 &"""
+_FLUSH_LIMIT_S = 1.0
 
 
 class HeldOutput:
-    """It takes over the descriptors, so that native code and child processes write to the file too."""
+    """It takes over the descriptors, so that native code and child processes are held back too.
+
+    They become a pipe, since whoever opens `/dev/stderr`, as in `echo >/dev/stderr`, would empty a file.
+    """
 
     def __init__(self, rank: int) -> None:
         self.has_failed = False  # this rank itself
@@ -31,36 +34,48 @@ class HeldOutput:
             return
         flush_streams()
         self._file, self._path = tempfile.mkstemp(".log", f"disttune-rank{self._rank}-")
-        reader, self._to_keeper = os.pipe()
+        (reader, writer), (self._to_keeper, to_rank) = os.pipe(), socket.socketpair()
+        self._to_keeper.settimeout(_FLUSH_LIMIT_S)
         heading = f"{terminal.PREFIX}rank {self._rank} was ended. Its output, which is also in {self._path}:"
-        keeper = ["/bin/sh", "-c", _KEEPER, "sh", self._path, heading]
-        subprocess.run(keeper, stdin=reader, start_new_session=True, check=True)
+        command = [sys.executable, "-P", "-S", keeper.__file__, self._path, heading]
+        with to_rank:
+            subprocess.run(command, stdin=reader, stdout=to_rank.fileno(), start_new_session=True, check=True)
         os.close(reader)
         os.register_at_fork(after_in_child=self._let_go)
         self._originals = {number: os.dup(number) for number in (1, 2)}
         terminal.own_stream = open(os.dup(2), "w", errors="backslashreplace")  # noqa: SIM115, for the process's life
         for number in self._originals:
-            os.dup2(self._file, number)
+            os.dup2(writer, number)
+        os.close(writer)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # a crash loses the buffer
 
     @property
     def has_any(self) -> bool:
-        flush_streams()
-        return bool(self._originals) and os.fstat(self._file).st_size > 0
+        with self._lock:
+            if not self._originals:
+                return False
+            self._flush()
+            return os.fstat(self._file).st_size > 0
 
     def end(self, *, shows: bool) -> None:
         """Later output goes where it did before. Any thread may call, also again."""
         with self._lock, contextlib.suppress(OSError):
             if not self._originals:
                 return
-            flush_streams()
+            self._flush()
             while self._originals:
                 number, original = self._originals.popitem()
                 os.dup2(original, number)
             if not shows or self._show():
                 os.unlink(self._path)
-            os.write(self._to_keeper, b"\n")
+            self._to_keeper.send(keeper.END)
+
+    def _flush(self) -> None:
+        flush_streams()
+        with contextlib.suppress(OSError):
+            self._to_keeper.send(keeper.FLUSH)
+            self._to_keeper.recv(1)
 
     def _show(self) -> bool:
         """Returns whether that was all of it."""
@@ -76,6 +91,7 @@ class HeldOutput:
     def _let_go(self) -> None:
         """Or the keeper would wait for the forked child too."""
         if self._originals:
-            for descriptor in (self._to_keeper, *self._originals.values()):
+            self._to_keeper.close()
+            for descriptor in self._originals.values():
                 os.close(descriptor)
         self._originals, self._lock = {}, threading.Lock()

@@ -8,7 +8,7 @@ from tests.launch.jobs import run
 PRINTS = """
 for number in range(30):
     print(f"line {number} of rank {rank()}")
-os.system(f"echo stderr of a child of rank {rank()} >&2")
+os.system(f"echo stderr of a child of rank {rank()} >/dev/stderr")
 pick("first"), pick("second")
 disttune.init().barrier()
 """
@@ -39,6 +39,14 @@ def test_a_rank_that_raises_shows_all_before_the_cause_and_another_its_last_line
     (kept,) = tmp_path.glob("disttune-rank*.log")
     assert "line 29 of rank 2" in output and "line 0 of rank 2" not in output and str(kept) in output
     assert "line 0 of rank 2" in kept.read_text()
+
+
+def test_a_flood_of_output_loses_only_its_start(tmp_path):
+    flood = "print(('x' * 99 + '\\n') * 300_000)\n    print('last words')"
+    output = tune(tmp_path, "-n", f"if rank() == 1:\n    {flood}\ndisttune.init().barrier()\n1 / rank()", status=1)
+    (kept,) = tmp_path.glob("disttune-rank1-*.log")
+    assert "last words" in output and 8 << 20 < kept.stat().st_size < 17 << 20
+    assert kept.read_text().startswith("[earlier output was dropped]\n")
 
 
 @pytest.mark.parametrize(("launcher", "status"), [("-n", 137), ("mpirun", 9), ("torchrun", 1)])
