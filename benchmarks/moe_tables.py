@@ -39,6 +39,7 @@ from disttune.integrations.moe import tuning
 from disttune.integrations.moe.engines import Config, Engine, engine_class
 from disttune.integrations.moe.operands import Operands
 from disttune.timing.compiling import Launches, most_threads
+from disttune.triton_internals.compiler import PASS_FAILURE
 
 MODELS = {  # what the command reads of Qwen3-30B-A3B's and DeepSeek-V3's config.json
     "qwen3": {"num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "moe_intermediate_size": 768},
@@ -77,11 +78,14 @@ class Bench:
         self._spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(ROUND)]
 
     def launch(self, tokens: int, config: Config | None) -> bool:
-        """Whether it fits."""
-        with contextlib.suppress(triton.OutOfResources):
+        """Whether it compiles and fits."""
+        try:
             self.engine.launch(self.operands, self.x[:tokens], config)
-            return True
-        return False
+        except (triton.OutOfResources, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and str(error) != PASS_FAILURE:
+                raise
+            return False
+        return True
 
     def compile(
         self, jobs: Iterable[Job], successors: Callable[[Job], list[Job]] = lambda job: [], deadline: float = math.inf
@@ -194,7 +198,7 @@ def search_exhaustively(bench: Bench, sizes: Sequence[int], limit_s: float) -> l
         row[near] = bench.sampled_us([(size, configs[index]) for index in near], NEAR_SAMPLES)
         leaders.append([configs[index] for index in np.argsort(row)[:LEADERS]])
     seconds, total = time.perf_counter() - started, len(space_of(values))
-    fates = f"{len(configs):,} are timed, {len(left)} are left out by --limit, and the others don't fit"
+    fates = f"{len(configs):,} are timed, {len(left)} are left out by --limit, and the others don't fit or compile"
     show(f"exhaustive search, {seconds:.0f} s: of {total:,} configurations, {fates}")
     if spilling := [job for job in left if job in last]:
         show(f"  {len(spilling)} of those left have tiles whose sums alone need more registers than there are")
