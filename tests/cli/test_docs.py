@@ -18,7 +18,7 @@ def follow(page, folder):
             (folder / re.match(r"# (\w+\.py)\n", body)[1]).write_text(body)
         elif language == "text":
             assert body.strip() in output
-        else:
+        elif language != "console":  # the output of a GPU's run
             assert language == "sh"
             for line in body.splitlines():
                 if not line.startswith("make "):  # that is how this suite was started
