@@ -3,15 +3,12 @@
 from disttune.search.engine import Race
 from disttune.search.front import explore, race
 from disttune.search.guided import GuidedProposer
-from disttune.search.proposer import ListProposer, Proposer
 from disttune.search.result import Measurement, TuningResult
 from disttune.search.space import Space
 
 __all__ = [
     "GuidedProposer",
-    "ListProposer",
     "Measurement",
-    "Proposer",
     "Race",
     "Space",
     "TuningResult",

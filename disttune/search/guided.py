@@ -91,13 +91,6 @@ class GuidedProposer(Proposer):
         self._turns[bucket] += 1
         return bucket, self._turns[bucket] - 1
 
-    def _by_promise(self, codes: list[Code], bucket: Hashable) -> list[Code]:
-        self._catch_up()
-        scores, buckets = self._history.scores(self._model.trials), self._history.buckets
-        with_new_bucket = np.vstack([scores, np.full(scores.shape[1], np.nan)])
-        weights = self._model.weights(with_new_bucket, buckets.get(bucket, len(buckets)))
-        return [codes[n] for n in np.argsort(-self._model.mean_at(weights, codes), kind="stable")]
-
     def has_stalled(self) -> bool:
         if self._patience is None or self.trials < self._patience:
             return False

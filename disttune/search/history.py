@@ -51,10 +51,6 @@ class History:
         times = self._times_in(bucket)
         return [self.points[n] for n in np.argsort(times, kind="stable")[: np.isfinite(times).sum()][:count]]
 
-    def missing(self, bucket: Hashable) -> list[Code]:
-        is_wanted = np.isnan(self._times_in(bucket)) & np.isfinite(self._log_times).any(axis=0)
-        return [self.points[n] for n in np.flatnonzero(is_wanted)]
-
     def scores(self, points: Iterable[Code]) -> Floats:
         """By bucket and point: 1 for a bucket's best, falling towards 0, and NaN where there is no result.
 

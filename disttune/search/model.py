@@ -113,7 +113,7 @@ class Model:
         self._variance[columns] = 1 - np.square(whitened).sum(axis=0)
 
     def weights(self, scores: Floats, bucket: int) -> Matrix:
-        """A weight for each trial, from which `mean` and `mean_at` predict one row of `scores[bucket, trial]`.
+        """A weight for each trial, from which `mean` predicts one row of `scores[bucket, trial]`.
 
         Their unit is the spread that the model expects far from all trials, which is also that of the uncertainty.
         """
@@ -132,10 +132,6 @@ class Model:
     def mean(self, weights: Matrix) -> Matrix:
         """For each column of the pool."""
         return np.einsum("i,ij", weights, self._cross[: len(weights)])
-
-    def mean_at(self, weights: Matrix, codes: Sequence[Code]) -> Matrix:
-        cross = self._similarity.between(self._features[:, : len(weights)], self._features_of(codes))
-        return np.einsum("i,ij", weights, cross)
 
     def upper_bound(self, mean: Matrix, deviations: float, *, far: bool = False) -> Matrix:
         """With `far`, only for the half of the pool about which the trials say least."""

@@ -2,13 +2,12 @@
 
 import abc
 import math
-from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from numbers import Integral
 from typing import Any
 
 from disttune.search.engine import parse_outcome
-from disttune.search.grid import Code, Grid, ListGrid
+from disttune.search.grid import Code, Grid
 from disttune.search.history import History
 
 
@@ -25,24 +24,18 @@ class Proposer(abc.ABC):
         self._grid, self._max_trials = grid, max_trials or math.inf
         self._history = History()
         self._taken: dict[Code, None] = {}  # handed out or told of
-        self._queue = deque([self._grid.default])
 
     @property
     def trials(self) -> int:
         """How many distinct candidates have been handed out or told of."""
         return len(self._taken)
 
-    @property
-    def pending(self) -> list[Any]:
-        """The candidates that have been handed out, and have no result yet."""
-        return [self._grid.candidate(code) for code in self._taken if code not in self._history]
-
     def ask(self, count: int = 1) -> list[Any]:
-        """Up to `count` new candidates. The search is over when there are none, and none are `pending` either."""
+        """Up to `count` new candidates. The search is over when there are none, and all results are in."""
         check_int(count, "count", 0)
         codes: list[Code] = []
         while len(codes) < count and self.trials < self._max_trials:
-            if (code := self._queue.popleft() if self._queue else self._choose()) is None:
+            if (code := self._choose() if self._grid.default in self._taken else self._grid.default) is None:
                 break
             if code not in self._taken:
                 self._take(code)
@@ -62,46 +55,11 @@ class Proposer(abc.ABC):
         self._history.add(code, bucket, outcome)
         return True
 
-    def suggest(self, candidates: Iterable[Any]) -> None:
-        """Hand these out first, after the default. Those that aren't in the space, or were tried, are passed over."""
-        self._queue.extend(code for code in map(self._grid.code_of, candidates) if code is not None)
-
-    def give_back(self, candidate: Any) -> None:
-        """A `pending` candidate won't be tried after all, so it doesn't count, and is the next to be handed out."""
-        code = self._grid.code_of(candidate)
-        if code is not None and code in self._taken and code not in self._history:
-            del self._taken[code]
-            self._queue.appendleft(code)
-
-    def ranking(self, bucket: Hashable = None) -> list[Any]:
-        """The candidates that have succeeded in `bucket`, by rising median. Only a race can order the first few."""
-        return [self._grid.candidate(code) for code in self._history.ranking(bucket)]
-
-    def missing(self, bucket: Hashable) -> list[Any]:
-        """The candidates that have succeeded elsewhere but have no result in `bucket`, the most promising first."""
-        codes = self._history.missing(bucket)
-        return [self._grid.candidate(code) for code in self._by_promise(codes, bucket)]
-
     def _take(self, code: Code) -> None:
         self._taken[code] = None
 
     @abc.abstractmethod
     def _choose(self) -> Code | None: ...
-
-    def _by_promise(self, codes: list[Code], bucket: Hashable) -> list[Code]:
-        return codes
-
-
-class ListProposer(Proposer):
-    """Goes through a list in order."""
-
-    def __init__(self, candidates: Iterable[Any], *, max_trials: int | None = None) -> None:
-        grid = ListGrid(list(candidates))
-        super().__init__(grid, max_trials)
-        self._rest = iter(grid.candidates)
-
-    def _choose(self) -> Code | None:
-        return next(self._rest, None)
 
 
 def check_int(value: Any, name: str, least: int) -> None:

@@ -10,13 +10,13 @@ import pytest
 
 from benchmarks.guided_search import DEFAULT_RECORDING, Recording, search_buckets
 from disttune import Space
-from disttune.search import GuidedProposer, ListProposer
+from disttune.search import GuidedProposer
+from disttune.search.history import History
 from disttune.search.model import CAPACITY
 from disttune.search.space import listed
 
 CUBE = Space(dict.fromkeys("abcd", range(8)))
 LIST = [{"a": a, "b": b} for a in range(5) for b in range(4)]
-both_kinds = pytest.mark.parametrize("kind", [ListProposer, GuidedProposer])
 
 
 def bowl(point, ideal=5):
@@ -37,48 +37,29 @@ def distinct(points):
     return len(set(map(repr, points)))
 
 
-def test_a_list_goes_in_order():
-    candidates = [3, "x", [1], (1,), {0: 1}, {}, {1}, None, math.nan]
-    assert search(ListProposer([*candidates, 3, [1]]), lambda _: {}, batch=2) == candidates
+def test_the_default_comes_first_and_none_comes_twice():
+    tried = search(GuidedProposer([*LIST, dict(LIST[3])]))
+    assert tried[0] is LIST[0] and sorted(map(id, tried)) == sorted(map(id, LIST))
 
 
-@both_kinds
-def test_suggestions_follow_the_default_and_none_comes_twice(kind):
-    proposer = kind(LIST)
-    proposer.suggest([{"b": 3, "a": 4}, {"a": 9, "b": 0}, LIST[0], "other", {**LIST[1], "c": 0}, LIST[7], LIST[7]])
-    tried = search(proposer)
-    assert tried[:3] == [LIST[0], LIST[-1], LIST[7]]
-    assert sorted(map(id, tried)) == sorted(map(id, LIST))
-
-
-@both_kinds
-def test_the_limit_counts_earlier_trials_and_not_those_given_back(kind):
-    proposer = kind(LIST, max_trials=5)
+def test_the_limit_counts_earlier_trials():
+    proposer = GuidedProposer(LIST, max_trials=5)
     assert proposer.tell(LIST[0], 1.0) and proposer.tell(LIST[0], 1.0, "another bucket")
     assert not proposer.tell({"a": 9, "b": 0}, 1.0)
-    out = proposer.ask(10)
-    assert (len(out), proposer.pending, proposer.trials, proposer.ask()) == (4, out, 5, [])
-    proposer.tell(out[0], 1.0)
-    for point in out[:2]:
-        proposer.give_back(point)
-    assert (proposer.pending, proposer.trials) == (out[2:], 4)
-    assert proposer.ask(10) == [out[1]]
-
-
-@both_kinds
-def test_the_ranking_goes_by_medians_and_a_failure_is_final(kind):
-    proposer = kind(LIST)
-    samples = [30, 9], [1, 20, 20], [5, MemoryError(), 5, 5], [math.nan], [0], [10]
-    for point, outcomes in zip(LIST, samples, strict=False):
-        for outcome in outcomes:
-            proposer.tell(point, outcome, "small")
-    proposer.tell(LIST[0], 1.0, "large")
-    assert proposer.ranking("small") == [LIST[4], LIST[0], LIST[5], LIST[1]]
-    assert proposer.ranking("new") == proposer.missing("small") == []
-    assert sorted(proposer.missing("large"), key=repr) == [LIST[1], LIST[4], LIST[5]]
     with pytest.raises(TypeError, match="latencies in µs"):
         proposer.tell(LIST[9], None)
-    assert proposer.trials == 6
+    out = proposer.ask(10)
+    assert (len(out), LIST[0] in out, proposer.trials, proposer.ask()) == (4, False, 5, [])
+
+
+def test_leaders_go_by_medians_and_a_failure_is_final():
+    history = History()
+    samples = [30, 9], [1, 20, 20], [5, MemoryError(), 5, 5], [0], [10]
+    for point, outcomes in enumerate(samples):
+        for outcome in outcomes:
+            history.add((point,), "small", outcome)
+    history.add((0,), "large", 1.0)
+    assert history.ranking("small") == [(3,), (0,), (4,), (1,)] and history.ranking("new") == []
 
 
 def test_a_seed_decides_the_search():
@@ -107,27 +88,18 @@ def test_it_learns_to_avoid_failures():
 
 def test_each_bucket_gets_its_own_best():
     proposer = GuidedProposer(CUBE, max_trials=200)
-    search(proposer, lambda point: {ideal: bowl(point, ideal) for ideal in (1, 6)})
-    assert [proposer.ranking(ideal)[0] for ideal in (1, 6)] == [dict.fromkeys("abcd", ideal) for ideal in (1, 6)]
-
-
-def test_a_bucket_with_few_results_learns_from_those_that_agree_with_it():
-    proposer = GuidedProposer(CUBE, max_trials=120)
-    tried = search(proposer, lambda point: {"alike": bowl(point, 6), "unlike": bowl(point, 1)})
-    for point in tried[:30:2]:
-        proposer.tell(point, 3 * bowl(point, 6), "sparse")
-    assert len(proposer.missing("sparse")) == 105
-    assert bowl(proposer.missing("sparse")[0], 6) < 110
-    assert len(proposer.missing("new")) == 120
+    tried = search(proposer, lambda point: {ideal: bowl(point, ideal) for ideal in (1, 6)})
+    assert all(dict.fromkeys("abcd", ideal) in tried for ideal in (1, 6))
 
 
 def test_results_may_come_late_out_of_order_and_for_one_bucket_each():
     rng, proposer = np.random.default_rng(0), GuidedProposer(CUBE, max_trials=150)
-    tried = proposer.ask(32)
-    while out := proposer.pending:
-        point, bucket = out[rng.integers(len(out))], rng.integers(3)
+    tried, out = [], proposer.ask(32)
+    while out:
+        point, bucket = out.pop(rng.integers(len(out))), rng.integers(3)
         proposer.tell(point, bowl(point) * (1 + bucket), bucket)
-        tried += proposer.ask()
+        tried.append(point)
+        out += proposer.ask()
     assert distinct(tried) == len(tried) == 150
     assert min(map(bowl, tried)) < 104
 
@@ -144,8 +116,8 @@ def test_a_search_goes_on_from_the_trials_of_an_earlier_one():
 
 def test_it_stops_when_progress_has_and_a_late_gain_lets_it_go_on():
     proposer = GuidedProposer(CUBE, patience=30)
-    assert len(search(proposer, lambda point: {None: 100.0}, batch=1)) == 31
-    assert proposer.tell(proposer.ranking()[-1], 50.0)
+    assert len(tried := search(proposer, lambda point: {None: 100.0}, batch=1)) == 31
+    assert proposer.tell(tried[-1], 50.0)
     assert len(search(proposer, lambda point: {None: 100.0}, batch=1)) == 30
     assert len(search(GuidedProposer(CUBE, patience=10), lambda point: {None: MemoryError()})) == 50
 
