@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from disttune.cache.text import shapes_text
 from disttune.comm import Apart, Channel
 from disttune.comm.channel import blame
-from disttune.measure.bucket_evaluator import BucketEvaluator
 from disttune.measure.reports import CheckResult, Failure
 from disttune.search.space import sampled
 from disttune.selection.acceptance import joint_check
@@ -15,12 +14,10 @@ from disttune.selection.participant import Participant
 from disttune.selection.rank_group import RankGroup, UndeclaredCommunication
 from disttune.selection.tune_call import participant_in, working
 from disttune.serving.call import Call, Candidate
-from disttune.serving.relisting import TacticTypeError
 from disttune.session.findings import CheckAll, Finding, Verdict
 from disttune.session.scope import Scope
 from disttune.spec import DistributedTuningStrategy as Strategy
 from disttune.spec.space import Bucket
-from disttune.timing import DeviceLostError
 from disttune.triton_internals.autotuner import REFUSALS
 
 _POINTS = 128
@@ -35,17 +32,9 @@ class Checker(Participant):
         self._check = check
 
     def candidates_in(self, bucket: Bucket) -> list[Candidate] | Failure:
-        self.close()
         self._check.done.add(self.lookup_key(bucket))
-        note = self.scope.session.note_work
-        try:
-            self._evaluator = evaluator = BucketEvaluator(
-                self.call, self.space, bucket, self.rank, self.lockstep, note, self._isolation(), self._history
-            )
-        except (DeviceLostError, TacticTypeError):
-            raise
-        except Exception as error:
-            return Failure.of(self.rank, error)
+        if isinstance(evaluator := self._open_evaluator(bucket), Failure):
+            return evaluator
         for runner, space in evaluator.listing.spaces:
             points = sampled(space, self._check.max_trials or _POINTS)
             evaluator.admit([Candidate.of(runner, point) for point in points])

@@ -154,19 +154,9 @@ class Participant(Member[BucketEvaluator]):
         info, self._opened_early = self._opened_early, None
         if info is not None and self._lookup_key == self.lookup_key(bucket):
             return info
-        self.close()
-        self._lookup_key = lookup_key = self.lookup_key(bucket)
-        note = self.scope.session.note_work
-        note(f"building inputs for {self.call.op!r}")
-        try:
-            self._evaluator = evaluator = BucketEvaluator(
-                self.call, self.space, bucket, self.rank, self.lockstep, note, self._isolation(), self._history
-            )
-        except _FATAL:
-            raise
-        except Exception as error:
-            return Failure.of(self.rank, error)
-        listing = evaluator.listing.digest
+        if isinstance(evaluator := self._open_evaluator(bucket), Failure):
+            return evaluator
+        lookup_key, listing = self._lookup_key, evaluator.listing.digest
         previous, held = self._state.table.find(lookup_key), self._usable_entry(lookup_key)
         if previous is not None and not self._was_tuned_among(previous, listing):
             self._withdraw(previous)
@@ -178,6 +168,21 @@ class Participant(Member[BucketEvaluator]):
         return BucketInfo(
             list(evaluator.tactics), listing, digest(repr(lookup_key)), next(picks), next(picks), tuned_at_us, pinned
         )
+
+    def _open_evaluator(self, bucket: Bucket) -> BucketEvaluator | Failure:
+        self.close()
+        self._lookup_key = self.lookup_key(bucket)
+        note = self.scope.session.note_work
+        note(f"building inputs for {self.call.op!r}")
+        try:
+            self._evaluator = BucketEvaluator(
+                self.call, self.space, bucket, self.rank, self.lockstep, note, self._isolation(), self._history
+            )
+        except _FATAL:
+            raise
+        except Exception as error:
+            return Failure.of(self.rank, error)
+        return self._evaluator
 
     def is_open(self, bucket: Bucket) -> bool:
         return self._evaluator is not None and self._evaluator.bucket == bucket

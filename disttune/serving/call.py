@@ -25,6 +25,9 @@ class Candidate:
     text: str
     tactic: Any = field(compare=False)  # encoded
 
+    def __hash__(self) -> int:
+        return hash(self.text)  # a race hashes each candidate dozens of times, and a str keeps its hash
+
     @classmethod
     def of(cls, runner: str, tactic: Any) -> "Candidate":
         encoded = encode_tactic(tactic)
