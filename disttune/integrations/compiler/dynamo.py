@@ -1,5 +1,6 @@
 """What needs Dynamo's own modules. Importing this imports the compiler."""
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,18 @@ from disttune.tuner import AutoTuner
 _untraceable: dict[str, object] = {}  # for an op's reference, the log of the compilation that couldn't trace it
 
 
+@torch.compiler.assume_constant_result
+def nonce() -> str:
+    """New for each graph, so that AOTAutograd's cache can't return what it traced before the op was edited.
+
+    That cache passes over a graph that calls an unknown function, but doesn't look inside a checkpoint.
+    """
+    return str(vars(InstructionTranslator.current_tx().output).setdefault("disttune_nonce", uuid.uuid4()))
+
+
 @torch.compiler.allow_in_graph
-def tuned_op(reference: str, capturable: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """AOTAutograd traces through this. It doesn't cache a graph that has it, so no edit can leave a stale backward."""
+def tuned_op(reference: str, capturable: bool, args: tuple[Any, ...], kwargs: dict[str, Any], _nonce: str) -> Any:
+    """AOTAutograd traces through this."""
     return call_eagerly(reference, capturable, args, kwargs)
 
 
@@ -63,7 +73,7 @@ def allows_graph_breaks() -> bool:
 
 
 @torch.compiler.allow_in_graph
-def with_formula(reference: str, values: list[Any], result: Any) -> Any:
+def with_formula(reference: str, values: list[Any], result: Any, _nonce: str) -> Any:
     return gradients.add_formula(find_op(reference), values, result)
 
 

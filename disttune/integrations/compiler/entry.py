@@ -9,4 +9,4 @@ def call_in_graph(reference: str, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     # Reading `picks.state` makes Dynamo guard on it.
     capturable = not dynamo.uses_cuda_graphs() or picks.state != picks.TUNING
-    return dynamo.tuned_op(reference, capturable, args, kwargs)
+    return dynamo.tuned_op(reference, capturable, args, kwargs, dynamo.nonce())

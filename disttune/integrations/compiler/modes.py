@@ -130,3 +130,10 @@ def autocast_as(state: Autocast) -> Iterator[None]:
                 dtype = None if name is None else getattr(torch, name)
                 stack.enter_context(torch.autocast(device, dtype, enabled=name is not None, cache_enabled=False))
         yield
+
+
+def can_repeat_draws() -> bool:
+    """Inductor's C++ wrapper can't compile a checkpoint around an op that is marked as random."""
+    from torch._inductor import config
+
+    return not config.cpp_wrapper

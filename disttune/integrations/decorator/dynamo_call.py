@@ -53,9 +53,8 @@ def call_under_dynamo(op: FunctionOp, function: Callable[..., Any], args: Any, k
             op.check_forced(tactic)
         if not formula_applies(op, values):
             return function(*args, **{**kwargs, "tactic": tactic})
-        return dynamo.with_formula(
-            reference, values, op.parameters.apply(function, detached(op, values), tactic=tactic)
-        )
+        result = op.parameters.apply(function, detached(op, values), tactic=tactic)
+        return dynamo.with_formula(reference, values, result, dynamo.nonce())
 
     if results := dynamo.result_if_traceable(reference, run_default):
         return results[0]

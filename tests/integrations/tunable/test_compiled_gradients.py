@@ -165,11 +165,11 @@ def test_many_functions_may_break_graphs():
     assert found == list(range(10))
 
 
-@pytest.mark.parametrize("has_fake", [False, True])
-def test_equal_calls_of_a_random_op_stay_apart_and_a_checkpoint_repeats_them(has_fake):
+@pytest.mark.parametrize("fake", [None, torch.rand_like, torch.empty_like])
+def test_equal_calls_of_a_random_op_stay_apart_and_a_checkpoint_repeats_them(fake):
     mask = slow_or_fast()(lambda x, tactic: (torch.rand_like(x) < 0.5).to(x.dtype))
-    if has_fake:
-        mask.register_fake(torch.rand_like)
+    if fake:
+        mask.register_fake(fake)
 
     def block(x):
         plain = x.detach()
@@ -227,3 +227,36 @@ def test_a_tensor_keeps_its_attributes(fullgraph, trains):
         q.scale = nn.Parameter(torch.full((2,), 3.0))
         y = function(x, q)
     assert (y.tolist(), y.requires_grad) == ([4, 4], trains)
+
+
+@pytest.mark.parametrize("closes_over", [False, True])
+def test_an_edited_formula_reaches_a_checkpoint_that_was_compiled_before(closes_over):
+    weight = torch.ones((), requires_grad=closes_over)
+    double = slow_or_fast()(lambda x, tactic: 2 * x * weight)
+    for factor in (2, 3):
+        torch.compiler.reset()
+        double.register_autograd(lambda ctx, grad, factor=factor: factor * grad)
+        function = compiled(lambda x: checkpoint(double, x, use_reentrant=False), backend="inductor")
+        assert gradient(function, torch.ones(2))[1].tolist() == [factor] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_checkpoint_on_a_gpu_repeats_the_draws_that_a_fake_hides(mode):
+    def drop(x, tactic):
+        mask = (torch.rand_like(x) < 0.5).to(x.dtype)
+        return x * mask, mask
+
+    dropout = disttune.tunable(["one", "other"])(drop)
+    dropout.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+    dropout.register_autograd(
+        lambda ctx, grad, _: grad * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+    )
+    function = compiled(lambda x: checkpoint(dropout, x, use_reentrant=False)[0], backend="inductor", mode=mode)
+    seen = set()
+    for _ in range(4):
+        y, grad = gradient(function, torch.ones(200, device="cuda"))
+        assert torch.equal(y, grad) and 0 < y.sum() < 200
+        seen.add(tuple(y.tolist()))
+    assert len(seen) == 4
