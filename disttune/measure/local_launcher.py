@@ -64,10 +64,8 @@ class LaunchSpec(NamedTuple):
 
     def rules(self, *, is_further: bool) -> Rules:
         traits, matches = self.traits, self.config.verify if callable(self.config.verify) else None
-        overwritable = frozenset(map(id, traits.overwritable()))
-        return Rules(
-            matches, traits.is_foreign, traits.is_ready_made, traits.returns_to_program, is_further, overwritable
-        )
+        by_id = (frozenset(map(id, tensors)) for tensors in (traits.overwritable(), traits.outputs()))
+        return Rules(matches, traits.is_foreign, traits.is_ready_made, traits.returns_to_program, is_further, *by_id)
 
 
 class LocalLauncher:

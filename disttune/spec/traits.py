@@ -60,6 +60,10 @@ class Traits:
         """The arguments that its author says it may overwrite, which may be outputs or workspaces."""
         return []
 
+    def outputs(self) -> list[Any]:
+        """The tensors that it is known never to read."""
+        return []
+
     def family_of(self, tactic: Any) -> Hashable:
         """Equal for tactics that differ only in how they are scheduled, and so tend to be right or wrong together."""
         return None

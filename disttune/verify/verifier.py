@@ -49,6 +49,7 @@ class Rules(NamedTuple):
     checks_layout: bool = False
     is_further: bool = False  # the candidate has passed on other arguments, which could tell right from wrong
     overwritable: frozenset[int] = frozenset()  # by id: see Traits
+    outputs: frozenset[int] = frozenset()  # likewise
 
 
 class Verifier:
@@ -171,15 +172,19 @@ class Verifier:
 
     def _flipped(self) -> Start:
         """An output that holds the right answer already shows only once its last bits are others."""
-        items = [item for item in self._guard.watched if not item.written and is_float(item.tensor.dtype.to_real())]
-        usable = (item for item in items if not item.is_large and self._launcher.can_start_otherwise(item))
-        return {item: item.before ^ 1 for item in usable}
+        items = (item for item in self._guard.watched if is_float(item.tensor.dtype.to_real()) or self._is_output(item))
+        unwritten = (item for item in items if not (item.written or item.is_large))
+        return {item: item.before ^ 1 for item in unwritten if self._launcher.can_start_otherwise(item)}
+
+    def _is_output(self, item: Watched) -> bool:
+        """Only the arguments are known not to be read, and not what a kernel reaches by an address."""
+        return id(item.tensor) in self._rules.outputs and not self._guard.has_addresses
 
     def _stale(self, start: Start, results: Results) -> Start:
         stale = {}
         for item in self._guard.written:
-            if self._rules.is_foreign and not item.tensor.is_floating_point():  # it may be a lock
-                continue
+            if self._rules.is_foreign and not (item.tensor.is_floating_point() or self._is_output(item)):
+                continue  # it may be a lock
             before = start.get(item, item.before)
             other = poisoned(before, results.written.get(item, before), item.tensor.dtype, self._roundoff)
             if other is not None:

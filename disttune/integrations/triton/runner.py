@@ -9,12 +9,13 @@ import torch
 
 from disttune.cache import Entry, decode_tactic
 from disttune.integrations.triton.naming import key_text, tactics_of
+from disttune.integrations.triton.outputs import only_stored
 from disttune.serving.lookup import Lookup
 from disttune.session.scope import Scope
 from disttune.spec import FALLBACK, DistributedTuningStrategy, TunableRunner, TuningConfig
-from disttune.spec.memory import tensors_held_by
+from disttune.spec.memory import storage_of, tensors_held_by
 from disttune.spec.traits import Traits, UnusablePick
-from disttune.triton_internals.autotuner import KernelCall, Pick, report_timings
+from disttune.triton_internals.autotuner import KernelCall, Pick, report_timings, source_text
 from disttune.tuner import CallSite
 from disttune.verify.walk import replaced
 
@@ -63,6 +64,11 @@ class Triton(Traits, TunableRunner):
 
     def overwritable(self) -> list[Any]:
         return [value for name, value in self._call.pointers().items() if name in self._call.tuner.restore_value]
+
+    def outputs(self) -> list[Any]:
+        names, tensors = only_stored(source_text(self._call.tuner)), self.tensors()
+        read = {storage_of(tensor) for name, held in tensors.items() if name[1:] not in names for tensor in held}
+        return [tensor for held in tensors.values() for tensor in held if storage_of(tensor) not in read]
 
     def family_of(self, tactic: Any) -> Hashable:
         return repr(self.pick_for(tactic).meta_parameters)

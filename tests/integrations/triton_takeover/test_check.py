@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from disttune import autotune
+from disttune.integrations.triton.outputs import only_stored
 from disttune.verify import launching
 from tests.integrations.triton_takeover.kernels import DEVICE, FAST, SLOW, config, grid, tuned
 from tests.tuner.scripted import evidence, stats
@@ -184,3 +185,36 @@ def test_a_declared_input_may_serve_some_configurations_as_a_workspace(overwrite
     configs.append(config(SLOW * 3, 2, BLOCK=64, OVERWRITES=overwrites[-1]))
     kernel = tuned(with_workspace, configs, restore_value=restore_value)
     assert winner(kernel, grid, random(128), random(128), 128) == (64 if wins else 16)
+
+
+@triton.jit
+def mark_positive(X, Marks, Copy, n, BLOCK: tl.constexpr):
+    """Has no loop, so a block that is narrower than X is wrong."""
+    at = tl.arange(0, BLOCK)
+    marks = Marks + at
+    tl.store(marks, (tl.load(X + at, mask=at < n) > 0).to(Marks.dtype.element_ty), mask=at < n)
+    tl.store(Copy, tl.load(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint8, torch.bool])
+@pytest.mark.parametrize("positives", [0, 8])
+def test_a_skipped_write_shows_in_an_integer_output_that_holds_the_answer(dtype, positives):
+    x, marks = -random(WIDTH).abs(), torch.zeros(WIDTH, dtype=dtype, device=DEVICE)
+    x[:positives] *= -1
+    assert winner(tuned(mark_positive, racing((64, 16, 128), 16)), (1,), x, marks, random(1), WIDTH) == 64
+    assert torch.equal(marks, (x > 0).to(dtype)) and evidence_of(mark_positive).verified
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        ("tl.store(A + i, tl.load(B + i).to(A.dtype.element_ty))", "A"),
+        ("p = A + i; q = p; p += 1; tl.store(B, tl.load(q))", "B"),
+        ("p = tl.make_block_ptr(A, shape); p = tl.advance(p, step); tl.store(p, 0); helper(B)", "A"),
+        ("p, q = A, B; tl.atomic_cas(q, 0, 1)", ""),
+        ("p = A if flag else B; p.load(at)", ""),
+        ("tl.store(A, 0); [tl.load(p) for p in (B, B)]", "A"),
+    ],
+)
+def test_an_argument_that_may_be_read_is_no_output(body, outputs):
+    assert only_stored(f"def kernel(A, B):\n    {body}") == set(outputs)
