@@ -1,6 +1,7 @@
 """The other arguments that a bucket's pick will be served for, and on which it is therefore checked too."""
 
 import contextlib
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from disttune.serving.call import Call, Candidate
 from disttune.serving.listing import Listing
 from disttune.serving.relisting import listed_candidates
 from disttune.spec.inputs import build_inputs
-from disttune.spec.signature import extras_of, keyed_arguments, ordinary_floats
+from disttune.spec.signature import extras_of
 from disttune.spec.space import Bucket, BucketSpace, Shapes, shapes_of
 from disttune.verify.guard import Arguments
 from disttune.verify.randomness import without_draws
@@ -45,7 +46,7 @@ class Variants:
         if bucket == space.current and shapes != call.shapes:
             by_sizes[space.sizes] = Variant(space.sizes, call.shapes)
         self.named = {f"at size {'x'.join(map(str, sizes))}": variant for sizes, variant in by_sizes.items()}
-        if any(ordinary_floats(keyed_arguments(call.config, call.inputs, call.kwargs))):
+        if call.keyed.floats:
             self.named["with other float arguments"] = Variant(bucket, float_factor=_OTHER_FLOAT)
             for factor in _FAR_FLOATS:
                 self.named[f"with floats times {factor}"] = Variant(bucket, float_factor=factor, is_launched=False)
@@ -56,10 +57,10 @@ class Variants:
         with contextlib.suppress(Exception):
             given = Arguments(list(call.inputs), call.kwargs)
             if variant.float_factor != 1:
-                floats = ordinary_floats(keyed_arguments(call.config, *given))
-                given = Arguments(
-                    *replaced(tuple(given), {id(value): value * variant.float_factor for value in floats})
-                )
+                others = {id(value): value * variant.float_factor for value in call.keyed.floats}
+                for method in call.keyed.methods:  # which `replaced` doesn't enter
+                    others[id(method)] = types.MethodType(method.__func__, replaced(method.__self__, others))
+                given = Arguments(*replaced(tuple(given), others))
             if extras_of(call.runners, given.inputs) == extras_of(call.runners, call.inputs):
                 shapes = variant.shapes or self._space.profile(variant.sizes).get_opt_shapes()
                 return given._replace(inputs=built_inputs(call, given.inputs, shapes))

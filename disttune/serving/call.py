@@ -9,10 +9,13 @@ from disttune.cache import Entry, Environment, Key, describe_tactic, encode_tact
 from disttune.comm.gpus import claim_gpu
 from disttune.serving.environment import device_of, environment_of
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
-from disttune.spec.identity import identities_of, stable_text
-from disttune.spec.signature import extras_of, inputs_text, options_text
+from disttune.spec.identity import stable_text
+from disttune.spec.memory import tensors_held_by
+from disttune.spec.runner_identity import identities_of
+from disttune.spec.signature import KeyedArguments, extras_of, inputs_text
 from disttune.spec.space import Bucket, BucketSpace, shapes_of
 from disttune.spec.traits import traits_of
+from disttune.spec.values import NO_KEY
 
 LookupKey = tuple[Key, Environment, int | None]  # the last is the size of a collective op's group
 
@@ -72,14 +75,18 @@ class Call:
         self.environment = environment_of(self.device)
         claim_gpu(self.device)
         self.runner_versions = versions_of(runners, self.identities)
-        self._options = options_text(config, kwargs, extras_of(runners, inputs))
+        if self.traits.is_foreign:  # it has a key of its own, and passes its tensors only to have them protected
+            kwargs = {name: value for name, value in kwargs.items() if next(tensors_held_by(value), None) is None}
+        self.keyed = KeyedArguments(config, inputs, kwargs)
+        self._options = ", ".join([*self.keyed.options, *sorted(extras_of(runners, inputs))])
+        self.has_key = not any(NO_KEY in text for text in (*self.identities, *self.keyed.inputs, self._options) if text)
 
     def space(self, round_up_to: tuple[int, ...] = ()) -> BucketSpace:
         return BucketSpace(self.config, self.shapes, round_up_to)
 
     def key(self, space: BucketSpace, bucket: Bucket) -> Key:
         shapes = space.key_shapes(bucket)
-        inputs = inputs_text(self.config, self.inputs, shapes, takes_gaps=self.traits.is_ready_made)
+        inputs = inputs_text(self.config, self.inputs, shapes, takes_gaps=self.traits.is_ready_made, keyed=self.keyed)
         return Key(self.op, tuple(sorted(self.identities)), shapes, inputs, self._options)
 
     @functools.cached_property

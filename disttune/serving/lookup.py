@@ -17,12 +17,15 @@ from disttune.serving.relisting import Relister
 from disttune.serving.stats import MissCount
 from disttune.serving.table import EntryTable, lookup_key_of
 from disttune.spec import FALLBACK, TunableRunner, TuningConfig
-from disttune.spec.identity import identities_of
-from disttune.spec.signature import keyed_arguments, ordinary_floats
+from disttune.spec.runner_identity import identities_of
 from disttune.spec.space import Bucket, BucketSpace
 from disttune.spec.traits import UnusablePick, traits_of
 
 _NOT_AGREED = "its group hasn't agreed on it: load the cache with autotune() on all ranks"
+_NO_KEY = (
+    "it is never tuned, as an argument or a closure is too large for a key or can't be read: "
+    "pass only what the op reads, list the argument in key_ignore, or give the op a name or its runner a unique_id"
+)
 
 
 class CacheMissError(RuntimeError, LookupError):
@@ -146,7 +149,7 @@ class Resolver:
         ):
             lookup.miss = f"never tuned at this size: the largest of its tuning_buckets is {largest[0]}"
         else:
-            lookup.miss = NO_ENTRY
+            lookup.miss = NO_ENTRY if question.call is None or question.call.has_key else _NO_KEY
         if views[0].lookup_key[0].op in self._table.pins.ops:
             self._apply_pin(lookup, views, question)
         lookup.lookup_keys = tuple(view.lookup_key for view in views)
@@ -185,9 +188,9 @@ class Resolver:
             raise UnusablePick(f"validate_tactic refused the bucket's pick, {tactic!r}")
         if traits.knows_its_list or traits.is_ready_made or (index, entry.tactic) == (0, FALLBACK):
             return index, tactic
-        floats = () if call is None else tuple(ordinary_floats(keyed_arguments(config, call.inputs, call.kwargs)))
+        floats = () if call is None else tuple(call.keyed.floats)
         # Tuning saw one shape of a tensor that isn't in the key.
-        unkeyed = () if call is None else tuple(v.shape for v in call.kwargs.values() if isinstance(v, torch.Tensor))
+        unkeyed = () if call is None else _unkeyed_shapes(call)
         if not (has_one_list := entry.evidence.one_list) and floats:
             lookup.is_settled = False  # other floats have the same signature
         elif not unkeyed and (
@@ -238,6 +241,11 @@ def is_unchecked(entry: Entry, config: TuningConfig) -> bool:
     is_default = entry.tactic == FALLBACK or evidence.kept_default
     has_no_default = evidence.unverified_because.startswith("the fallback raised")
     return evidence.verified is False and config.verify is not False and not (is_default or has_no_default)
+
+
+def _unkeyed_shapes(call: Call) -> tuple[tuple[int, ...], ...]:
+    ignored = (value for name, value in call.kwargs.items() if name in call.config.key_ignore)
+    return *call.keyed.shapes, *(value.shape for value in ignored if isinstance(value, torch.Tensor))
 
 
 def _serves(view: _View, entry: Entry, forced: tuple[int, ...]) -> bool:

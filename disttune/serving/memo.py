@@ -7,8 +7,9 @@ from torch import Tensor
 
 from disttune.serving.environment import device_of
 from disttune.spec import FakeTensor, TunableRunner, TuningConfig
-from disttune.spec.identity import identity_of, known_identities
-from disttune.spec.signature import aliases_of, extras_of, float_text, is_keyed, key_text
+from disttune.spec.runner_identity import identity_of, known_identities
+from disttune.spec.signature import aliases_of, extras_of, is_ignored
+from disttune.spec.values import Reading, float_text, is_keyed
 
 Answer = TypeVar("Answer")
 
@@ -17,6 +18,7 @@ MAX_REMEMBERED = 4096
 # What a malformed or unusual call raises here. It then goes the long way, which reports what is really wrong.
 NO_SIGNATURE = (AttributeError, LookupError, TypeError, RuntimeError)
 
+_EXACT = frozenset((int, str, bool, type(None)))
 _KWARGS = object()
 _NO_EXTRAS = TunableRunner.get_cache_key_extras
 
@@ -36,12 +38,16 @@ def call_signature(
         if type(value) is Tensor or (value is not None and isinstance(value, Tensor)):
             signature = signature, value.shape, value.stride(), value.dtype, value.device
         else:
-            signature = signature, None if value is None else _mark(value)
+            signature = signature, None if value is None else _mark(value, config, inputs)
     if config.mutates and len(set(map(id, inputs))) < len(inputs):
         signature = signature, aliases_of(config, inputs)
     if kwargs:
         ignored = config.key_ignore
-        return signature, *[(name, _mark(value)) for name, value in kwargs.items() if name not in ignored], _KWARGS
+        return (
+            signature,
+            *[(name, _mark(value, config, ())) for name, value in kwargs.items() if name not in ignored],
+            _KWARGS,
+        )
     return signature
 
 
@@ -70,13 +76,21 @@ def _as_tuple(indexes: Any) -> tuple[int, ...]:
     return (indexes,) if isinstance(indexes, int) else tuple(indexes)
 
 
-def _mark(value: Any) -> object:
-    if type(value) in (int, str, bool):
-        return type(value), value  # with its type, because 1 == True
-    if type(value) is float:
+def _mark(value: Any, config: TuningConfig, inputs: Sequence[Any]) -> object:
+    """`inputs` is empty for a kwarg. An object is read at every call, since nothing tells that it has changed."""
+    if (kind := type(value)) in _EXACT:
+        return kind, value  # with its type, because 1 == True
+    if kind is float:
         return float_text(value) or float
-    if isinstance(value, Tensor):
-        return value.shape, value.device
+    if kind is Tensor or isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, FakeTensor):
         return FakeTensor, tuple(value.shape), value.dtype, value.device
-    return repr(value) if is_keyed(value) else (key_text(value), device_of((value,)))
+    if is_keyed(value):
+        return repr(value)
+    if config.key_ignore and inputs:
+        places = (index for index, other in enumerate(inputs) if other is value)
+        if all(is_ignored(config, inputs, index) for index in places):
+            return device_of((value,))
+    reading = Reading()
+    return reading.of_argument(value), device_of((value,)), *reading.shapes

@@ -10,7 +10,7 @@ from disttune.serving.call import check_arguments
 from disttune.serving.environment import is_local
 from disttune.serving.table import INDEPENDENT, EntryTable, lookup_key_of
 from disttune.spec import TunableRunner, TuningConfig
-from disttune.spec.identity import identity_of
+from disttune.spec.runner_identity import identity_of
 from disttune.spec.space import BucketSpace
 
 

@@ -8,6 +8,7 @@ import torch
 
 from disttune.spec.config import TuningConfig
 from disttune.spec.memory import bits_of, copy_of, rewind_version, storage_of, tensors_held_by, version_of, write_bits
+from disttune.spec.profile import FakeTensor
 from disttune.spec.space import Shapes
 
 _ALIGNMENT = 128  # elements. A larger gap is cut to one with the same remainder
@@ -33,6 +34,19 @@ def has_gaps(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
             return True
         dense *= tensor.shape[dim]
     return False
+
+
+def tensor_text(value: torch.Tensor | FakeTensor, shape: Sequence[int], *, takes_gaps: bool = False) -> str:
+    """What a key has of a tensor at `shape`, apart from that shape."""
+    text = str(value.dtype).removeprefix("torch.")
+    if isinstance(value, FakeTensor):
+        return text
+    if value.layout is not torch.strided:
+        return f"{text} {str(value.layout).removeprefix('torch.')}"
+    # Where a dimension of size 1 sits makes no difference to the layout.
+    order = [dim for dim in stride_order(value) if shape[dim] != 1]
+    text = text if order == sorted(order) else f"{text} order {'>'.join(map(str, order))}"
+    return f"{text} with gaps" if not takes_gaps and has_gaps(value, shape) else text
 
 
 def build_inputs(config: TuningConfig, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:

@@ -65,6 +65,7 @@ class TunableRunner(ABC):
         """Return what tells this instance from others of its class. It is read once, and is part of the cache key.
 
         By default it is the instance's attributes, apart from cached properties and names that end in `_cache`.
+        A function counts by its name, its code and its closure.
         """
         return lasting(self, attributes_of(self))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from disttune.cache.text import one_line
 from disttune.measure.check import ON_VARIANT
 from disttune.selection.check_all import check_call
 from disttune.selection.missed_buckets import tune_with_misses
@@ -24,6 +25,10 @@ from disttune.spec.traits import traits_of
 from disttune.tuner.capture import Capture, Replay
 
 THREAD_PATIENCE_S = 120.0  # how long a thread waits for another one's tuning
+MANY_KEYS = 32  # of one op, that differ in more than their tensors
+
+_IGNORE_IT = "If an argument changes often and decides nothing, as a counter does, list it in key_ignore"
+_MANY_KEYS = f"%r is tuned anew for each value of its arguments and their attributes: %d so far, now (%s). {_IGNORE_IT}"
 
 _Arguments = tuple[str, Sequence[TunableRunner], TuningConfig, Sequence[Any], dict[str, Any]]
 
@@ -36,6 +41,7 @@ class Chooser:
         self.tuning_lock = threading.RLock()
         self._waited_in_vain = False
         self._for_any_config: HitCache = {}  # a config may be as new as the call, and have nothing remembered on it
+        self._values_tuned: dict[str, set[str]] = {}
 
     def choose(self, arguments: _Arguments, signature: Hashable) -> Lookup:
         """For a call that has no hit: it is looked up and counted, and `capture` and `replay` see it."""
@@ -70,6 +76,7 @@ class Chooser:
                 return False
             missed, is_settled = self.state.missed, False
             if not self.state.only_checks:
+                self._note_values(call)
                 is_settled = tune_call(call, scope) if missed is None else tune_with_misses(call, scope, missed)
             if self.state.check_all is not None:
                 check_call(call, scope, self.state.check_all)
@@ -79,7 +86,7 @@ class Chooser:
     @contextlib.contextmanager
     def turn(self, call: Call) -> Iterator[bool]:
         """Whether this thread may launch trials of `call` in the block."""
-        if ON_VARIANT.get() or not _can_launch(call) or not self._take_turn(call.op):
+        if ON_VARIANT.get() or not (call.has_key and _can_launch(call)) or not self._take_turn(call.op):
             yield False
             return
         try:
@@ -112,6 +119,8 @@ class Chooser:
             message = f"%r uses its %s at %s (%s). Further misses are {further}"
             uses = "measured pick" if lookup.has_pick else "fallback"
             reason = state.explainer.explain(lookup.miss, lookup.lookup_keys)
+            if "other flags" in reason:
+                message += f". {_IGNORE_IT}"
             state.notices.warn(topic, message, op, uses, lookup.shapes, reason)
 
     @contextlib.contextmanager
@@ -124,6 +133,13 @@ class Chooser:
         finally:
             self.script = outer
             self.state.table.invalidate()
+
+    def _note_values(self, call: Call) -> None:
+        seen = self._values_tuned.setdefault(call.op, set())
+        if len(seen) < MANY_KEYS and not (call.traits.is_foreign or call.traits.is_ready_made):
+            seen.add(values := ", ".join(filter(None, (*call.keyed.inputs, *call.keyed.options))))
+            if len(seen) == MANY_KEYS:
+                self.state.notices.warn(("many keys", call.op), _MANY_KEYS, call.op, MANY_KEYS, one_line(values))
 
     def _recall_or_resolve(self, arguments: _Arguments, signature: Hashable, scope: Scope | None) -> Lookup:
         _, runners, config, inputs, _ = arguments

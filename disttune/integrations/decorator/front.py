@@ -49,7 +49,8 @@ def tunable(
             space's `default`, is the default: it runs on a miss, and the others must return what it does.
         dynamic: Maps argument names to a dimension that they share, whose size varies. The size rounds up to a power
             of two, and every smaller power is tuned too.
-        name: The op's name in the cache. By default it is made of the package, the file and the function.
+        name: The op's name in the cache. By default it is made of the package, the file and the function, and
+            the values that the function closes over are in the key.
         **config: Any `TuningConfig` field, with argument names for indexes, as in `mutates=("out",)`.
 
     Returns:
@@ -78,7 +79,7 @@ def tunable(
         if not isinstance(source, types.FunctionType) or isinstance(function, staticmethod | classmethod):
             raise TypeError(f"tunable decorates a Python function, not {function!r}")
         parameters = Parameters(function)
-        runner = Tactics(function, parameters, tactics, version_of(source))
+        runner = Tactics(function, parameters, tactics, version_of(source), is_named=name is not None)
         tuning_config = config_from(parameters, dynamic, config)
         op = FunctionOp(name or name_of(source), parameters, runner, tuning_config, GradSearch(function, source))
         wrapped = _wrap(function, op)

@@ -183,6 +183,7 @@ class FunctionOp(Op):
                 places[index] += range(end, end + length - 1)
                 end += length - 1
             config = adapted(self._config, places)
+            config.key_ignore = (*config.key_ignore, "forms")  # `lists` says the same in plain values
             if parallel:
                 config.distributed_tuning_strategy = DistributedTuningStrategy.PARALLEL
             remember(self._configs, (lists, absent, parallel), config)

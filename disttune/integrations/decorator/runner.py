@@ -11,13 +11,14 @@ from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path, tree_u
 from disttune.cache import encode_tactic, tactic_text
 from disttune.integrations.compiler.trees import tensors_of
 from disttune.integrations.decorator.parameters import Parameters
+from disttune.integrations.decorator.source import closure_of
 from disttune.integrations.decorator.variables import Variables, package_of
 from disttune.search import Space
 from disttune.serving.listing import Listing, refuse_dict
 from disttune.serving.memo import remember
 from disttune.spec import FALLBACK, TunableRunner
-from disttune.spec.signature import is_keyed
 from disttune.spec.traits import Traits, UnusablePick
+from disttune.spec.values import is_keyed
 
 # The tuner keys and resizes only tensors that are inputs themselves. So a list leaves its first item in its place, and
 # the others follow the last argument. For each such list: its index, its length, and whether it is a tuple.
@@ -38,8 +39,11 @@ class Tactics(Traits, TunableRunner):
 
     knows_its_list = names_its_default = returns_to_program = True
 
-    def __init__(self, function: Callable[..., Any], parameters: Parameters, tactics: Any, version: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], parameters: Parameters, tactics: Any, version: str, *, is_named: bool
+    ) -> None:
         self._function, self._parameters, self.version = function, parameters, version
+        self._closure = "" if is_named else None  # read by the first call, when its variables have their values
         is_function = callable(tactics) and not isinstance(tactics, enum.EnumType)
         self._lister = parameters.caller_of(tactics, "tactics") if is_function else None
         self.fixed = None if is_function else _checked(tactics, "tactics must be")
@@ -53,7 +57,10 @@ class Tactics(Traits, TunableRunner):
         return {**vars(self), "_listings": {}, "_picked": {}}
 
     def unique_id(self) -> Any:
-        return () if self.fixed is None else {"default": self._default}
+        if self._closure is None:
+            self._closure = closure_of(self._function)
+        closure = {"closure": self._closure} if self._closure else {}
+        return closure if self.fixed is None else {**closure, "default": self._default}
 
     def default_for(self, values: Sequence[Any]) -> Any:
         return default_of(self.listed_for(values)) if self.fixed is None else _copied(self._default)

@@ -7,7 +7,9 @@ import types
 from pathlib import Path
 from typing import Any
 
-from disttune.spec.identity import digest, stable_text
+from disttune.integrations.decorator.variables import is_library, package_of
+from disttune.spec.identity import code_text, digest, stable_text
+from disttune.spec.values import MAX_VALUES_READ_ONCE, NO_KEY, NoKey, Reading
 
 
 def name_of(function: types.FunctionType) -> str:
@@ -35,10 +37,18 @@ def version_of(function: types.FunctionType) -> str:
         definition.decorator_list = []
         return digest(ast.unparse(definition))
     # Bytecode is the second choice, as it differs between versions of Python.
-    return digest(stable_text((_code_text(function.__code__), function.__defaults__, function.__kwdefaults__)))
+    return digest(stable_text((code_text(function.__code__), function.__defaults__, function.__kwdefaults__)))
 
 
-def _code_text(value: Any) -> str:
-    if not isinstance(value, types.CodeType):
-        return stable_text(value)
-    return repr((value.co_code, value.co_names, value.co_varnames, list(map(_code_text, value.co_consts))))
+def closure_of(function: Any) -> str:
+    """Tells apart the functions that one factory makes, or that one of the program's decorators wraps."""
+    layers: list[Any] = []
+    source = inspect.unwrap(function, stop=lambda wrapper: layers.append(wrapper))
+    package = package_of(source.__globals__.get("__name__"))
+    wrappers = [f for f in layers if inspect.isfunction(f) and not is_library(f.__globals__.get("__name__"), package)]
+    reading = Reading(MAX_VALUES_READ_ONCE)
+    try:
+        captured = [reading.captured_by(f, getattr(f, "__wrapped__", f)) for f in (*wrappers, source)]
+    except NoKey:
+        return NO_KEY
+    return ", ".join(part for parts in captured for part in parts)
