@@ -41,7 +41,7 @@ _SPECIAL_FLOATS = {value: repr(value) for value in (0.0, 1.0, -1.0, math.inf, -m
 _HANDLES = (
     *("asyncio.", "concurrent.", "ctypes.", "_ctypes.", "_io.", "logging.", "multiprocessing.", "queue.", "random."),
     *("socket.", "subprocess.", "tempfile.", "threading.", "_thread.", "weakref.", "disttune.", "mpi4py."),
-    *("torch._", "torch.cuda.", "torch.distributed.", "torch.fx.", "torch.jit."),
+    *("torch._", "torch.cuda.", "torch.distributed.", "torch.fx.", "torch.jit.", "torch.utils.hooks."),
     *("triton.backends.", "triton.compiler.", "triton.runtime.interpreter.", "triton.runtime.jit."),
 )
 _DYNAMOS_MARKS = ("_torchdynamo", "_is_torch_compile")  # on a module. One is an address

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from disttune import autotune, tunable
+from disttune import TuningConfig, autotune, tunable
 from disttune.verify.randomness import random_state_kept
 from disttune.verify.threads import OtherThreads
 from tests.tuner.scripted import FAST, SLOW, Clock, Scripted, by_rows, entries, tune, warnings_in
@@ -150,7 +150,8 @@ def test_an_object_that_is_hard_to_copy_is_no_obstacle(make):
     holder = make()
     gc.collect()
     closed = Closing.closed
-    assert tune(Scripted(), [torch.randn(2, 4), holder]) == "fast"
+    config = TuningConfig(key_ignore=[1])  # the deep one has no key
+    assert tune(Scripted(), [torch.randn(2, 4), holder], config) == "fast"
     gc.collect()
     assert Closing.closed == closed
 
