@@ -8,15 +8,23 @@ import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+LARGE = ("torch", "torch._dynamo", "torch._inductor.compile_fx")
+
 
 class Loader(SourceFileLoader):
     def exec_module(self, module):
-        was_enabled = gc.isenabled()
+        import inspect
+
+        was_enabled, frame_info = gc.isenabled(), inspect.getframeinfo
         gc.disable()
+        # torch notes the file and line of each op. Finding the line's text, which it drops, would visit every module.
+        inspect.getframeinfo = lambda frame, context=0: frame_info(frame, context)
         try:
             super().exec_module(module)
-            gc.freeze()
+            if self.name == "torch":  # the others come later, when the process has objects of its own
+                gc.freeze()
         finally:
+            inspect.getframeinfo = frame_info
             if was_enabled:
                 gc.enable()
 
@@ -24,7 +32,7 @@ class Loader(SourceFileLoader):
 class Finder:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name != "torch" or (spec := PathFinder.find_spec(name)) is None:
+        if name not in LARGE or (spec := PathFinder.find_spec(name, path)) is None:
             return None
         spec.loader = Loader(name, spec.origin)
         return spec

@@ -137,7 +137,8 @@ def main():
     for name in ("disttune.cli.job.run", "disttune.cli.job.tune", "tests.cli.job.ops"):
         importlib.import_module(name)
     Path("site").mkdir(exist_ok=True)
-    Path("site/sitecustomize.py").write_text(f"import {__name__} as module; module.install()")
+    start_up = f"import tests.quick_start.sitecustomize, {__name__} as module; module.install()"
+    Path("site/sitecustomize.py").write_text(start_up)
     os.environ["PYTHONPATH"] = os.path.abspath("site") + os.pathsep + os.environ["PYTHONPATH"]
     outcomes = []
     for arguments, variables in json.loads(Path("jobs.json").read_text()):

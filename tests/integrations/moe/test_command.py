@@ -32,7 +32,7 @@ else:
     print(json.dumps([find(*shapes, None, count, return_down_config=True) for count in counts]))
 """
 IN_EACH_RANK = """
-import os
+import os, tests.quick_start.sitecustomize
 if "RANK" in os.environ:
     from tests.integrations.moe import scripted
     scripted.install()
