@@ -3,6 +3,7 @@ import time
 import pytest
 
 from tests.ranks.scripted import scripted_timer
+from tests.tuner.conftest import no_collector  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

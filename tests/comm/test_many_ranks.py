@@ -40,7 +40,7 @@ def test_the_messages_of_a_miss_grow_in_proportion_to_the_ranks(strategy, way):
     assert 0 < per_rank[48] <= 1.1 * per_rank[16] and per_rank[48] < 50, per_rank
 
 
-def test_1024_ranks_tune_together(tmp_path):
+def test_1024_ranks_tune_together(tmp_path, no_collector):
     def program(node):
         tuner, op = attached(node), Op({tactic: 1 + abs(tactic - 41) for tactic in range(64)})
         with tuner.scopes.open(Settings(strategy=DistributedTuningStrategy.PARALLEL), tmp_path / "cache.json"):

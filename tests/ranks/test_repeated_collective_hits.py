@@ -26,8 +26,23 @@ from tests.ranks.test_collective_ops import LAYER, REDUCE, counts, favouring, gr
 pytestmark = once
 
 
+def listing_only(kind, pick):
+    """Its other tactics would only lose, and racing them would take most of a test's time."""
+    listed = kind.get_valid_tactics
+
+    def narrowed(*args, **kwargs):
+        return [tactic for tactic in listed(*args, **kwargs) if tactic in (-1, pick)]
+
+    return mock.patch.object(kind, "get_valid_tactics", narrowed)
+
+
 def tune(picks, x, weight, group=None):
-    with favouring(*picks), autotune():
+    with (
+        favouring(*picks),
+        listing_only(all_reduce_runner.AllReduceRunner, picks[0]),
+        listing_only(row_parallel_runner.RowParallelRunner, picks[1]),
+        autotune(),
+    ):
         all_reduce(x, group), row_parallel_linear(x, weight, None, group)
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from disttune import AutoTuner, Mapping, MPIDist, TorchDist
+from disttune.comm import mailbox
 from tests.ranks.scripted import scripted_timer
 
 WORKERS = 4
@@ -94,6 +95,7 @@ def finish(request):
 def _set_up():
     global _store
     torch.set_num_threads(1)
+    mailbox._SHORTEST_NAP_S *= 20  # there are more ranks than cores, so one that polls holds up one that works
     world = MPI.COMM_WORLD
     listener = socket.create_server(("127.0.0.1", 0)) if world.Get_rank() == 0 else None
     port = world.bcast(listener and listener.getsockname()[1])

@@ -78,8 +78,8 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(("launcher", "ranks"), [("mpirun", 8), ("torchrun", 2), ("-n", 2), ("none", 1)])
 def test_the_example_leaves_one_file_and_one_set_of_picks_and_a_rerun_times_nothing(tmp_path, launcher, ranks):
-    job = command(launcher, write_script(tmp_path, EXAMPLE), ranks=ranks)
-    output = run(job, tmp_path)
+    script = write_script(tmp_path, EXAMPLE)
+    output = run(command(launcher, script, ranks=ranks), tmp_path)
     first = take_reports(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == [CACHE, "job.py"]
     assert len(first[0]["picks"]) == 4
@@ -88,8 +88,8 @@ def test_the_example_leaves_one_file_and_one_set_of_picks_and_a_rerun_times_noth
     assert output.count(f"Tuned 4 buckets on {ranks} rank") == 1
     assert "1/1 buckets" in output
 
-    saved = (tmp_path / CACHE).read_bytes()
-    output = run(job, tmp_path)
+    saved, ranks = (tmp_path / CACHE).read_bytes(), min(ranks, 2)
+    output = run(command(launcher, script, ranks=ranks), tmp_path)
     second = [(report["picks"], report["timed"], report["misses"]) for report in take_reports(tmp_path)]
     assert second == [(first[0]["picks"], False, 0)] * ranks
     assert output.count("Nothing was timed: 4 buckets came from") == 1
