@@ -20,12 +20,14 @@ export HYDRA_IFACE := lo
 export MASTER_ADDR := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: test lint test-commands test-examples test-cluster test-untimed test-pool test-core test-triton test-mpi demo venv clean
+# pyproject.toml describes them. The longest are first, so that none is left to run alone.
+GROUPS := test-commands test-pool test-untimed test-core test-compiling test-triton test-examples test-cluster test-engines
 
-# pyproject.toml describes the groups. Each waits for part of its time, so three keep two cores busy. The longest are first.
+.PHONY: test lint $(GROUPS) test-mpi demo venv clean
+
+# Each group waits for part of its time, so four keep two cores busy.
 test: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
-	$(MAKE) --no-print-directory --jobs=3 --output-sync=target \
-		test-commands test-pool test-untimed test-core test-triton test-examples test-cluster lint test-mpi
+	$(MAKE) --no-print-directory --jobs=4 --output-sync=target $(GROUPS) lint test-mpi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,8 +35,17 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-commands: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
+test-commands: $(INSTALLED)
 	$(BIN)/python -m pytest -m commands
+
+test-compiling: $(INSTALLED) $(OLDEST_TRITON)
+	$(BIN)/python -m pytest -p no:cacheprovider -m compiling
+	PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest -p no:cacheprovider \
+		tests/integrations/overlap/test_overlap.py tests/ranks/test_kernel_transfer.py tests/kernels/test_shipping.py \
+		-k "goes_on or launched_once or addresses or two_hosts or moved"
+
+test-engines: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
+	$(BIN)/python -m pytest -p no:cacheprovider -m engines
 
 test-examples: $(INSTALLED)
 	$(BIN)/python -m pytest -p no:cacheprovider -m examples
@@ -58,11 +69,6 @@ test-triton: $(INSTALLED) $(OLDEST_TRITON)
 	$(BIN)/python -m pytest -m interpreter
 	PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest tests/integrations/triton_takeover \
 		--ignore=tests/integrations/triton_takeover/test_scripts.py tests/timing/test_compiling.py
-	env -u TRITON_INTERPRET PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest \
-		tests/integrations/overlap/test_overlap.py -k "goes_on or launched_once or addresses"
-	env -u TRITON_INTERPRET PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest \
-		tests/ranks/test_kernel_transfer.py -k "two_hosts and MPI"
-	PYTHONPATH="$(CURDIR)/$(OLDEST_TRITON)" $(BIN)/python -m pytest tests/kernels/test_shipping.py -k moved
 
 # pytest exits with 0 when it skips everything, so each rank's report must show tests that ran and passed.
 test-mpi: $(INSTALLED)

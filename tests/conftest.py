@@ -20,12 +20,12 @@ _GROUPS = {
     "cli/test_docs.py": "commands",
     "comm/test_many_ranks.py": "untimed",
     "comm/test_schedules.py": "untimed",
-    "integrations/flashinfer_takeover": "commands",
-    "integrations/moe/test_command.py": "commands",
-    "integrations/overlap": "commands",
+    "integrations/flashinfer_takeover": "engines",
+    "integrations/moe/test_command.py": "engines",
+    "integrations/overlap": "compiling",
     "integrations/triton_takeover": "interpreter",
     "integrations/tunable": "untimed",
-    "kernels": "commands",
+    "kernels": "compiling",
     "launch": "commands",
     "launch/cluster": "cluster",
     "ranks": "pool",
@@ -33,7 +33,7 @@ _GROUPS = {
     "spec": "untimed",
     "test_install.py": "untimed",
     "testing": "pool",
-    "timing/test_compile_pool.py": "commands",  # as for `overlap`, whose pools share the host's slots with these
+    "timing/test_compile_pool.py": "compiling",
 }
 
 
@@ -47,6 +47,16 @@ def pytest_configure():
         raise pytest.UsageError(f"tests/conftest.py gives markers to paths that are gone: {', '.join(missing)}")
     paths = [os.environ.get("PYTHONPATH"), str(_TESTS / "quick_start")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    sys.path.append(paths[-1])  # which a pool's ranks take in place of the variable
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_collection_finish():
