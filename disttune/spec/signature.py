@@ -20,8 +20,8 @@ class KeyedArguments(Reading):
     def __init__(self, config: TuningConfig, inputs: Sequence[Any], kwargs: dict[str, Any]) -> None:
         super().__init__()
         self.inputs = tuple(self._input(config, inputs, index) for index in range(len(inputs)))  # None for a tensor
-        texts = ((name, self.of_argument(kwargs[name])) for name in sorted(kwargs) if name not in config.key_ignore)
-        self.options = tuple(f"{name}={text}" for name, text in texts if text != LEFT_OUT)
+        names = (name for name in sorted(kwargs) if name not in config.key_ignore)
+        self.options = tuple(f"{name}={self.of_argument(kwargs[name])}" for name in names)
 
     def _input(self, config: TuningConfig, inputs: Sequence[Any], index: int) -> str | None:
         if is_ignored(config, inputs, index):

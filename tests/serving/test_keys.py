@@ -186,6 +186,14 @@ def test_a_hit_with_a_tensor_kwarg_builds_no_key_and_an_ignored_object_is_not_re
     assert pick(runner, [rows(4), Plain(1)], config, bias=rows(1)) == "fast"
 
 
+def test_a_call_that_passes_a_float_kwarg_has_another_key_than_one_that_omits_it():
+    runner, config, inputs = Scripted(), TuningConfig(), [rows(4)]
+    tune(runner, inputs, config)
+    assert (pick(runner, inputs, config), pick(runner, inputs, config, cap=30.0)) == ("fast", -1)
+    tune(runner, inputs, config, cap=30.0)
+    assert pick(runner, inputs, config, cap=50.0) == "fast"
+
+
 def test_a_list_that_depends_on_the_size_of_a_held_tensor_is_asked_for_each():
     class Narrow(Scripted):
         def get_valid_tactics(self, inputs, profile):
