@@ -9,7 +9,7 @@ import torch
 
 from disttune.spec.identity import arguments_text, shorten
 from disttune.spec.runner import TunableRunner
-from disttune.spec.values import MAX_VALUES_READ_ONCE, NO_KEY, NoKey, Reading
+from disttune.spec.values import NO_KEY, NoKey, Reading
 
 _PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype))
 _MAX_PLAIN_IDENTITIES = 1024
@@ -68,6 +68,6 @@ def identities_of(runners: Sequence[TunableRunner]) -> tuple[str, ...]:
 
 def _id_text(unique_id: Any) -> str:
     try:
-        return shorten(arguments_text(unique_id, (), functools.partial(Reading(MAX_VALUES_READ_ONCE).text, exact=True)))
+        return shorten(arguments_text(unique_id, (), functools.partial(Reading(once=True).text, exact=True)))
     except NoKey:
         return NO_KEY

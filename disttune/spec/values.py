@@ -30,7 +30,7 @@ LEFT_OUT = "_"
 NO_KEY = "<no key>"
 
 MAX_VALUES = 10_000  # in an argument, which is read at every call
-MAX_VALUES_READ_ONCE = 200_000
+_MAX_VALUES_READ_ONCE = 200_000
 _MAX_DEPTH = 64
 
 _PLAIN = frozenset((type(None), bool, int, str, torch.dtype))
@@ -44,7 +44,8 @@ _HANDLES = (
     *("torch._", "torch.cuda.", "torch.distributed.", "torch.fx.", "torch.jit.", "torch.utils.hooks."),
     *("triton.backends.", "triton.compiler.", "triton.runtime.interpreter.", "triton.runtime.jit."),
 )
-_DYNAMOS_MARKS = ("_torchdynamo", "_is_torch_compile")  # on a module. One is an address
+# Attributes that Dynamo, FSDP and transformers add. They hold an address, a UUID and a seeded hash.
+_MARKS = ("_torchdynamo", "_is_torch_compile", "__composable_api_state_key", "_original_object_hash")
 _COPIED_IN_TORCH = ("torch.optim", "torch.distributions", "torch.amp")
 
 
@@ -66,24 +67,28 @@ class Reading:
     """The texts of values, and what they leave out.
 
     A float shares its text with others only where a check can put another in its place. Elsewhere it is `exact`.
+    What is read only `once`, and not at every call, may be larger, and has the sizes of its tensors.
     """
 
-    def __init__(self, limit: int = MAX_VALUES) -> None:
+    def __init__(self, *, once: bool = False) -> None:
         self.floats: list[Any] = []  # those that share their text
         self.methods: list[types.MethodType] = []  # whose objects may hold some of those, the innermost first
         self.shapes: list[tuple[int, ...]] = []  # of tensors. They may be dynamic, and so aren't in the text
-        self._limit = self._left = limit
+        self._limit = self._left = _MAX_VALUES_READ_ONCE if once else MAX_VALUES
+        self._once, self._has_cycle = once, False
         self._parents: list[int] = []
         self._known: dict[tuple[int, bool], tuple[str, Any]] = {}  # with the value, which keeps its id taken
 
     def of_argument(self, value: Any, *, exact: bool = False) -> str:
         if is_keyed(value):
             return shorten(stable_text(value))
-        self._left, self._parents = self._limit, []
+        self._left, self._parents, self._has_cycle = self._limit, [], False
         try:
-            return shorten(self.text(value, exact))
+            text = shorten(self.text(value, exact))
         except NoKey:
             return NO_KEY
+        # In a copy, what refers back to its holder would still reach the original's floats.
+        return self.of_argument(value, exact=True) if self._has_cycle and not exact else text
 
     def text(self, value: Any, exact: bool) -> str:
         """Raises NoKey."""
@@ -94,6 +99,7 @@ class Reading:
         if (known := self._known.get((address := id(value), exact))) is not None:
             return known[0]
         if address in self._parents:
+            self._has_cycle = True
             return f"{len(self._parents) - self._parents.index(address)} up"
         if len(self._parents) >= _MAX_DEPTH:
             raise NoKey
@@ -150,7 +156,7 @@ class Reading:
             return f"{type(value).__qualname__} of {value.dtype}"
         shape = tuple(value.shape)
         self.shapes.append(shape)
-        return f"{tensor_text(value, shape)} {len(shape)}d"
+        return f"{tensor_text(value, shape)} {list(shape) if self._once else f'{len(shape)}d'}"
 
     def _sequence(self, value: Any, exact: bool) -> str:
         return f"({', '.join(self._texts(value, exact))}){self._subclass(value, exact)}"
@@ -193,7 +199,7 @@ class Reading:
         return f"{type(value).__qualname__}({self.text(value.unique_id(), True)})"
 
     def _module(self, value: Any, exact: bool) -> str:
-        fields = {name: item for name, item in _settings_of(value).items() if not name.startswith(_DYNAMOS_MARKS)}
+        fields = _settings_of(value)
         if isinstance(value, torch.jit.ScriptModule):  # its settings are in C, and its constants in its code
             fields = {"name": value.original_name, "code": value.code if value._c._has_method("forward") else None}
         for table in ("_parameters", "_buffers", "_modules"):
@@ -224,6 +230,10 @@ class Reading:
         kind = type(value)
         if kind.__module__.startswith(("torch._ops", "torch._library")) or hasattr(kind, "__members__"):
             return without_addresses(str(value))  # an operator, or an enum of C++
+        if kind.__module__ == "torch.distributed.tensor.placement_types":
+            return repr(value)
+        if kind.__name__ == "ReduceOp" and kind.__module__.startswith("torch."):
+            return str(value.op)
         if callable(value) or (hasattr(kind, "run") and hasattr(kind, "__getitem__")):  # a function, or a kernel
             for name in ("fn", "__wrapped__", "__qualname__", "__name__", "name"):
                 if callable(inner := getattr(value, name, None)) or isinstance(inner, str):
@@ -272,7 +282,8 @@ def _settings_of(value: Any) -> dict[str, Any]:
     except TypeError:  # state that lives in C
         return {}
     flags = {name: item for name, item in attributes.items() if type(item) is bool and name.endswith("_cache")}
-    return lasting(value, attributes) | flags  # `use_cache` is no cache
+    settings = lasting(value, attributes) | flags  # `use_cache` is no cache
+    return {name: item for name, item in settings.items() if not name.startswith(_MARKS)}
 
 
 @functools.lru_cache(maxsize=4096)

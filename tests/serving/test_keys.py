@@ -82,6 +82,22 @@ def over_object(slope):
     return lambda x: leaky(x, settings.slope)
 
 
+class Bound:
+    """A copy's lambda would still read the original."""
+
+    def __init__(self, slope):
+        self.slope, self.act = slope, lambda x: leaky(x, self.slope)
+
+    def __call__(self, x):
+        return self.act(x)
+
+
+def patched(slope):
+    module = nn.LeakyReLU(slope)
+    module.forward = functools.partial(nn.LeakyReLU.forward, module)
+    return module
+
+
 VARIED = {
     "object": Plain,
     "slots": Slotted,
@@ -98,6 +114,8 @@ EXACT = {
     "partial": lambda slope: functools.partial(leaky, slope=slope),
     "hook": hooked,
     "finalizer": Closing,
+    "lambda over self": Bound,
+    "patched forward": patched,
     "read-only dict": lambda slope: Table(slope=slope),
 }
 
@@ -262,6 +280,19 @@ def test_the_functions_of_a_factory_have_their_own_picks(factory, make, path):
     assert log[-2:] == ["fast", "slow"]
 
 
+def test_a_closure_that_is_read_once_has_the_sizes_of_its_tensors():
+    def made_for(weight):
+        @slow_or_fast()
+        def op(x, *, tactic):
+            spend(tactic)
+            return x * (weight[:4] if tactic == "fast" else weight).sum()
+
+        return op
+
+    tuned(made_for(torch.ones(4)), X)
+    assert torch.equal(made_for(torch.ones(6))(X), X * 6)
+
+
 def test_a_function_without_a_closure_keeps_its_key():
     op = tunable(["only"])(lambda x, tactic: x + 1)
     tuned(op, X)
@@ -319,6 +350,29 @@ def test_caches_and_handles_leave_no_trace():
 
     assert key_of(holder(0)) == key_of(holder(1))
     assert key_of(SimpleNamespace(use_cache=True)) != key_of(SimpleNamespace(use_cache=False))
+
+
+def test_marks_that_libraries_make_anew_in_each_process_leave_no_trace():
+    from torch.distributed._composable.contract import generate_state_key
+
+    def marked(serial):
+        module = nn.ReLU()
+        vars(module)[generate_state_key()] = {}  # as `fully_shard` does
+        module.generation_config = SimpleNamespace(top_k=5, _original_object_hash=serial)
+        return module
+
+    assert key_of(marked(1)) == key_of(marked(2))
+
+
+def test_placements_and_reductions_are_values_and_not_handles():
+    from torch.distributed import ReduceOp
+    from torch.distributed.tensor import Partial, Shard
+
+    def keys():
+        values = Shard(0), Shard(1), Partial("sum"), Partial("max"), ReduceOp(ReduceOp.SUM), ReduceOp(ReduceOp.MAX)
+        return list(map(key_of, values))
+
+    assert len(set(keys())) == 6 and keys() == keys()
 
 
 def awkward_values():

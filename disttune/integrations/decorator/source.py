@@ -9,7 +9,7 @@ from typing import Any
 
 from disttune.integrations.decorator.variables import is_library, package_of
 from disttune.spec.identity import code_text, digest, stable_text
-from disttune.spec.values import MAX_VALUES_READ_ONCE, NO_KEY, NoKey, Reading
+from disttune.spec.values import NO_KEY, NoKey, Reading
 
 
 def name_of(function: types.FunctionType) -> str:
@@ -46,7 +46,7 @@ def closure_of(function: Any) -> str:
     source = inspect.unwrap(function, stop=lambda wrapper: layers.append(wrapper))
     package = package_of(source.__globals__.get("__name__"))
     wrappers = [f for f in layers if inspect.isfunction(f) and not is_library(f.__globals__.get("__name__"), package)]
-    reading = Reading(MAX_VALUES_READ_ONCE)
+    reading = Reading(once=True)
     try:
         captured = [reading.captured_by(f, getattr(f, "__wrapped__", f)) for f in (*wrappers, source)]
     except NoKey:
