@@ -35,6 +35,8 @@ def every_tactic(inputs, dtype, stale=7):
 @on_each_device
 @pytest.mark.parametrize(("m", "n", "k"), [(128, 64, 256), (2048, 256, 512), (48, 80, 64), (200, 2048, 200)])
 def test_it_misses_untuned_and_hits_when_tuned_in_this_call_or_earlier(tuner, tmp_path, device, m, n, k):
+    if device == "cpu" and m * n * k > 1 << 24:  # the same buckets, in a fraction of the time
+        n, k = n // 8, k // 4
     inputs = fp8_operands(1, m, n, k, device)
 
     def hits_and_misses(rows=m, out=None):
