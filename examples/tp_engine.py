@@ -33,7 +33,8 @@ class Engine:
     def __init__(self, source: Any, capacity: int, device: torch.device, tuned: bool) -> None:
         self.model = tp_llama.ShardedLlama(source, capacity, tp_llama.TUNED if tuned else tp_llama.PLAIN).to(device)
         if tuned:
-            disttune.tune_module(self.model)
+            # The other layers call tuned ops themselves.
+            disttune.tune_module(torch.nn.ModuleList(m for m in self.model.modules() if isinstance(m, torch.nn.Linear)))
         self.token = torch.zeros(1, dtype=torch.long, device=device)
         self.length = torch.zeros_like(self.token)
         self.graph: torch.cuda.CUDAGraph | None = None
