@@ -86,6 +86,11 @@ def _mapped_bounds() -> list[int]:
     return sorted(int(bound, 16) for line in lines for bound in line.split()[0].split(b"-"))
 
 
+def _is_no_count(address: int) -> bool:
+    """Under Debian's Python the heap lies low. `malloc` aligns to 16 bytes, and large sizes tend to be rounder."""
+    return address >= _SURELY_ADDRESS or (address % 16 == 0 and address % 4096 != 0)
+
+
 def _storages_at(addresses: list[int], numbers: set[int]) -> list[torch.Tensor]:
     """A number alone is as often a stream or a library's handle, so it counts only as a tensor's exact address."""
     found: dict[int, torch.Tensor] = {}
@@ -104,7 +109,7 @@ def _storages_at(addresses: list[int], numbers: set[int]) -> list[torch.Tensor]:
         if start and (inside or tensor.data_ptr() in numbers):
             unexplained.difference_update(inside)
             found.setdefault(start, torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage))
-    if any(address >= _SURELY_ADDRESS for address in unexplained):
+    if any(map(_is_no_count, unexplained)):
         raise CannotRestoreError(
             "an argument holds addresses of memory that no tensor owns, which couldn't be put back"
         )

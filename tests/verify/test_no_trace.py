@@ -5,6 +5,8 @@ import contextlib
 import ctypes
 import gc
 import io
+import mmap
+import platform
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -206,9 +208,25 @@ def test_tensors_behind_addresses_are_restored_and_compared(pack, amount, winner
     assert [weight.tolist() for weight in weights] == [[0, 1, 2, 3]] * 2
 
 
-def test_addresses_of_memory_that_no_tensor_owns_allow_no_trial():
-    memory = np.zeros(1 << 24, np.float32)
-    assert tune(runner := Scripted(), [torch.tensor([memory.ctypes.data])]) == -1 and not runner.launches
+MAP_32BIT = 0x40
+
+
+def new_pages(flags):
+    memory = np.frombuffer(mmap.mmap(-1, 8192, flags=mmap.MAP_PRIVATE | flags), np.uint8)
+    return memory, memory.ctypes.data
+
+
+@pytest.mark.parametrize("flags", [0, MAP_32BIT], ids=["high", "low, as the heap may be"])
+def test_addresses_of_memory_that_no_tensor_owns_allow_no_trial(flags):
+    _memory, start = new_pages(flags)
+    assert tune(runner := Scripted(), [torch.tensor([start + 16])]) == -1 and not runner.launches
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs MAP_32BIT")
+@pytest.mark.parametrize("offset", [0, 7])
+def test_a_count_that_happens_to_lie_in_low_memory_is_no_address(offset):
+    _memory, start = new_pages(MAP_32BIT)
+    assert tune(Scripted(), [torch.tensor([start + offset])]) == "fast"
 
 
 def test_large_integers_are_not_taken_for_addresses():
