@@ -186,6 +186,7 @@ class _Compiler:
                 self._forks = False
                 with contextlib.suppress(OSError):
                     self._workers = CompileWorkers(self._threads, compilation)
+            triton_compiler.prepare_for_threads()
             self._futures[key] = self._pool.submit(self._compile_aside, compilation)
         future = self._futures.get(key)
         if future is not None and not future.done() and self.defers:

@@ -1,5 +1,6 @@
 """Triton's compilations on idle cores. A stand-in driver lets real kernels compile for a GPU that isn't there."""
 
+import ast
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ def kernel(monkeypatch):
 
     def compile_kernel(source, **_):
         (n,) = source.constants.values()
+        source.fn.parse()
         assert n not in state.threads, "compiled twice"
         state.threads[n] = threading.current_thread().name
         if state.meeting and threading.current_thread() is not threading.main_thread():
@@ -78,6 +80,20 @@ def test_an_iterator_is_asked_only_while_a_thread_is_free(kernel):
 def test_a_failed_compilation_is_that_launch_s_own_error(kernel):
     results = first_launches([1, 13, 2], kernel.launch)
     assert (str(results[13]), results[2]) == ("unlucky", "binary 2")
+
+
+def test_a_parse_that_another_thread_has_disturbed_is_no_failure(kernel, monkeypatch):
+    parse, disturbed = ast.parse, []
+
+    def parse_as_in_early_3_11(*args, **kwargs):
+        if (thread := threading.current_thread()) not in (threading.main_thread(), *disturbed):
+            disturbed.append(thread)
+            raise SystemError("AST constructor recursion depth mismatch")
+        return parse(*args, **kwargs)
+
+    monkeypatch.setattr(ast, "parse", parse_as_in_early_3_11)
+    assert first_launches(range(5), kernel.launch) == {n: f"binary {n}" for n in range(5)}
+    assert disturbed
 
 
 def test_a_launch_of_many_kernels_finishes(kernel):
