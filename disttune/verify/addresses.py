@@ -10,6 +10,7 @@ import torch
 from disttune.verify.state import CannotRestoreError
 
 _LOWEST = 1 << 22  # the heap of an executable that isn't position independent starts above this
+_LOW_MAPPINGS = 1 << 30  # where those begin that ask for 32-bit addresses
 _SURELY_ADDRESS = 1 << 40  # a count or an index this large doesn't lie in mapped memory by chance
 _LONGEST_TABLE, _LONGEST_DISTANCES = 1 << 16, 1 << 12
 _ALIGNED_ELEMENTS = 8  # 64 bytes of the widest dtype
@@ -17,7 +18,7 @@ _ALIGNED_ELEMENTS = 8  # 64 bytes of the widest dtype
 
 def pointed_at(tensors: Iterable[torch.Tensor], numbers: Iterable[int]) -> list[torch.Tensor]:
     """Each storage that a table among `tensors`, or one of `numbers`, points into, as a flat tensor."""
-    tables = [values for tensor in tensors if (values := _large_values(tensor))]
+    tables = [(values, tensor.is_cpu) for tensor in tensors if (values := _large_values(tensor))]
     numbers = {number for number in numbers if number >= _LOWEST}
     if not tables and not numbers:
         return []
@@ -27,9 +28,11 @@ def pointed_at(tensors: Iterable[torch.Tensor], numbers: Iterable[int]) -> list[
         return bisect.bisect_right(bounds, address) % 2 == 1
 
     addresses = set()
-    for table in tables:
+    for table, is_on_host in tables:
         mapped = set(filter(is_mapped, table))
-        addresses |= mapped if len(mapped) == len(table) else {a for a in mapped if a >= _SURELY_ADDRESS}
+        # Under Debian's Python the heap lies low, where a count can't be told from an address.
+        addresses |= mapped if is_on_host and len(mapped) == len(table) else {a for a in mapped if a >= _SURELY_ADDRESS}
+        numbers |= mapped if is_on_host else set()
     numbers = set(filter(is_mapped, numbers))
     return _storages_at(sorted(addresses), numbers) if addresses or numbers else []
 
@@ -83,12 +86,9 @@ def _large_values(tensor: torch.Tensor) -> list[int]:
 def _mapped_bounds() -> list[int]:
     """The start and the end of each mapping in turn. CUDA reserves the addresses of device memory here too."""
     lines = Path("/proc/self/maps").read_bytes().splitlines()
-    return sorted(int(bound, 16) for line in lines for bound in line.split()[0].split(b"-"))
-
-
-def _is_no_count(address: int) -> bool:
-    """Under Debian's Python the heap lies low. `malloc` aligns to 16 bytes, and large sizes tend to be rounder."""
-    return address >= _SURELY_ADDRESS or (address % 16 == 0 and address % 4096 != 0)
+    bounds = [int(bound, 16) for line in lines for bound in line.split()[0].split(b"-")]
+    heap = next((2 * index for index, line in enumerate(lines) if line.endswith(b"[heap]")), 0)
+    return sorted(bounds[heap if bounds[heap] < _LOW_MAPPINGS else 0 :])  # below a low heap is only Python's own image
 
 
 def _storages_at(addresses: list[int], numbers: set[int]) -> list[torch.Tensor]:
@@ -109,7 +109,7 @@ def _storages_at(addresses: list[int], numbers: set[int]) -> list[torch.Tensor]:
         if start and (inside or tensor.data_ptr() in numbers):
             unexplained.difference_update(inside)
             found.setdefault(start, torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage))
-    if any(map(_is_no_count, unexplained)):
+    if unexplained:
         raise CannotRestoreError(
             "an argument holds addresses of memory that no tensor owns, which couldn't be put back"
         )

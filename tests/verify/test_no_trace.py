@@ -6,7 +6,6 @@ import ctypes
 import gc
 import io
 import mmap
-import platform
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -216,17 +215,23 @@ def new_pages(flags):
     return memory, memory.ctypes.data
 
 
+@pytest.mark.parametrize("offset", [0, 7, 16])
 @pytest.mark.parametrize("flags", [0, MAP_32BIT], ids=["high", "low, as the heap may be"])
-def test_addresses_of_memory_that_no_tensor_owns_allow_no_trial(flags):
+def test_addresses_of_memory_that_no_tensor_owns_allow_no_trial(flags, offset):
     _memory, start = new_pages(flags)
-    assert tune(runner := Scripted(), [torch.tensor([start + 16])]) == -1 and not runner.launches
+    assert tune(runner := Scripted(), [torch.tensor([start + offset])]) == -1 and not runner.launches
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs MAP_32BIT")
-@pytest.mark.parametrize("offset", [0, 7])
-def test_a_count_that_happens_to_lie_in_low_memory_is_no_address(offset):
-    _memory, start = new_pages(MAP_32BIT)
-    assert tune(Scripted(), [torch.tensor([start + offset])]) == "fast"
+def test_a_tensor_in_low_memory_is_restored_though_its_table_has_large_counts_too():
+    weight = torch.from_numpy(new_pages(MAP_32BIT)[0])[:16].view(torch.float32)
+    runner = Scripted(body=lambda inputs, tactic: adding_through([int(inputs[0][0])], 1))
+    assert tune(runner, [torch.tensor([weight.data_ptr(), 1 << 36])]) == "fast"
+    assert not weight.any()
+
+
+@pytest.mark.parametrize("count", [1 << 22, 5_000_000, 1 << 23, 10_000_000])
+def test_a_count_that_may_lie_in_the_image_of_python_is_no_address(count):
+    assert tune(Scripted(), [torch.tensor([count])]) == "fast"
 
 
 def test_large_integers_are_not_taken_for_addresses():
