@@ -4,6 +4,7 @@ Their schemas are fixed, and the rest is in their arguments: which op, and its p
 nothing, and whatever could make compiled code stale is in the key of Inductor's cache. A pick never is in a graph.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,11 +17,13 @@ from disttune.integrations.compiler.modes import (
     autocast_as,
     autocast_state,
     below_autograd,
+    can_repeat_draws,
     constants_allowed,
     is_capturable,
     is_exporting,
     is_inside_compiler,
     is_tracing,
+    never_recomputed,
 )
 from disttune.integrations.compiler.op import LOOK_UP, Op, find_op, keep
 from disttune.integrations.compiler.outputs import fake_outputs, fitted_outputs, new_tensors, with_result
@@ -56,7 +59,7 @@ def _emit(op: Op, plan: Plan, operands: Operands) -> Any:
         # Tracers really run an op whose tensors are all constants of one element. This one is no constant.
         operands = operands._replace(read=[*operands.read, torch.empty(0, device=tensors[0].device)])
     name = f"write_{count}" if operands.written else "call" if count == 1 else "call_many"
-    if plan.is_random and operands.read and not operands.written:
+    if plan.serial and operands.read and not operands.written:
         name += _RANDOM
     outputs = _dispatch(name if is_capturable() else name + _UNCAPTURED, op.reference, write_plan(plan), operands)
     return plan.result_from(outputs, operands.written)
@@ -65,7 +68,9 @@ def _emit(op: Op, plan: Plan, operands: Operands) -> Any:
 def _dispatch(name: str, reference: str, text: str, operands: Operands) -> Sequence[Tensor]:
     # Torch saves the random state of the device of an op's tensor arguments, and doesn't look into lists.
     anchor = [max(operands.read, key=lambda tensor: tensor.is_cuda)] if _RANDOM in name else []
-    outputs = getattr(torch.ops.disttune, name).default(reference, text, *operands, *anchor)
+    must_keep = is_tracing() and read_plan(text).serial and not (anchor and can_repeat_draws())
+    with never_recomputed() if must_keep else contextlib.nullcontext():
+        outputs = getattr(torch.ops.disttune, name).default(reference, text, *operands, *anchor)
     return (outputs,) if isinstance(outputs, Tensor) else outputs or ()
 
 

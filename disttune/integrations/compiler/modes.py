@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -133,7 +134,21 @@ def autocast_as(state: Autocast) -> Iterator[None]:
 
 
 def can_repeat_draws() -> bool:
-    """Inductor's C++ wrapper can't compile a checkpoint around an op that is marked as random."""
+    """Inductor's C++ wrapper can't compile the steps that save and restore the random state."""
     from torch._inductor import config
 
     return not config.cpp_wrapper
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """A compiled checkpoint keeps the results of what is traced in here."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    nodes: Any = () if (mode := get_proxy_mode()) is None else mode.tracer.graph.nodes
+    before = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), len(nodes) - before):
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

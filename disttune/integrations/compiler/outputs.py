@@ -11,13 +11,7 @@ from torch import Tensor
 from torch._library.fake_impl import FakeImplCtx, set_ctx_getter
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from disttune.integrations.compiler.modes import (
-    autocast_as,
-    can_repeat_draws,
-    constants_allowed,
-    fake_mode,
-    without_guards,
-)
+from disttune.integrations.compiler.modes import autocast_as, constants_allowed, fake_mode, without_guards
 from disttune.integrations.compiler.op import Op
 from disttune.integrations.compiler.plan import WRITTEN, Operands, Output, Plan, Slot
 from disttune.integrations.compiler.trees import map_leaves, tensors_of
@@ -48,8 +42,7 @@ def with_result(op: Op, plan: Plan, operands: Operands) -> Plan:
         if any(tensor.grad_fn for tensor in tensors_of([result, written])) and not op.reaches_grad(()):
             raise TypeError(f"{op.name!r} uses a tensor that needs a gradient: pass it as an argument")
         if watch.has_drawn or op.may_be_random():
-            serial = next(_serials.setdefault(fake_mode(), itertools.count(1)))
-            plan = plan._replace(serial=serial, is_random=watch.has_drawn or can_repeat_draws())
+            plan = plan._replace(serial=next(_serials.setdefault(fake_mode(), itertools.count(1))))
         return plan._replace(result=map_leaves(describe, result), returned=tuple(returned))
 
 

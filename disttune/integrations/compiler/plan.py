@@ -61,7 +61,6 @@ class Plan(NamedTuple):
     result: Any = None  # a tree of Output, None, and Slot for a written argument that is returned
     returned: tuple[Output | Slot, ...] = ()  # the same, flat and without None
     serial: int = 0  # from 1, for the calls of a graph that may be random: a compiler merges calls that look equal
-    is_random: bool = False
 
     def fill(self, operands: Operands) -> list[Any]:
         def value_of(leaf: Any) -> Any:
@@ -111,7 +110,7 @@ def write_plan(plan: Plan) -> str:
         _unnamed(plan.result),
         plan.returned,
     )
-    parts += (plan.serial, plan.is_random) if plan.serial else ()
+    parts += (plan.serial,) if plan.serial else ()
     # Base 64, because Inductor pastes a string into C++ unescaped.
     return base64.b64encode(json.dumps(list(map(encode_tactic, parts)), separators=(",", ":")).encode()).decode()
 

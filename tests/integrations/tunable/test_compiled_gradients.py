@@ -180,6 +180,24 @@ def test_equal_calls_of_a_random_op_stay_apart_and_a_checkpoint_repeats_them(fak
     assert torch.equal(y, grad) and set(y.tolist()) == {0, 1, 2}
 
 
+@pytest.mark.parametrize("way", ["cpp_wrapper", "written", "no tensor"])
+def test_a_checkpoint_keeps_the_draws_that_it_could_not_repeat(way):
+    @slow_or_fast(mutates="out" if way == "written" else ())
+    def mask(out, *, tactic):
+        drawn = (torch.rand(200) < 0.5).float()
+        return out.copy_(drawn) if way == "written" else drawn
+
+    mask.register_fake(lambda out: out if way == "written" else torch.empty(200))
+
+    def block(x):
+        return x * mask(None if way == "no tensor" else x.detach().clone())
+
+    options = {"cpp_wrapper": way == "cpp_wrapper"}
+    function = compiled(lambda x: checkpoint(block, x, use_reentrant=False), backend="inductor", options=options)
+    y, grad = gradient(function, torch.ones(200))
+    assert torch.equal(y, grad) and set(y.tolist()) == {0, 1}
+
+
 def test_equal_calls_stay_apart_where_a_fake_hides_the_random_numbers():
     noise = slow_or_fast()(lambda x, tactic: torch.rand_like(x))
     noise.register_fake(torch.empty_like)
