@@ -6,7 +6,6 @@ One rule covers containers and objects: each item or attribute counts as if it w
 import array
 import contextlib
 import dataclasses
-import dis
 import enum
 import functools
 import math
@@ -20,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from disttune.spec.bytecode import cells_of, changed_by, uses_in
 from disttune.spec.identity import code_text, digest, shorten, stable_text, without_addresses
 from disttune.spec.inputs import tensor_text
 from disttune.spec.profile import FakeTensor
@@ -114,19 +114,19 @@ class Reading:
         return text
 
     def captured_by(self, function: types.FunctionType, but: Any = None) -> list[str]:
-        """Its closure, without the places where programs count and log: containers, and variables that it assigns."""
-        texts = []
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                value = cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
-            if (but is None or value is not but) and name not in _assigned_by(function.__code__):
-                texts += [f"{name}={text}"] if (text := self._captured(value)) else []
-        return texts
+        """Its closure, without the variables that it assigns."""
+        assigned = uses_in(function.__code__).assigned
+        return [
+            f"{name}={text}"
+            for name, cell in cells_of(function)
+            if name not in assigned and (but is None or cell.cell_contents is not but)
+            if (text := self._captured(function, name, cell.cell_contents))
+        ]
 
-    def _captured(self, value: Any) -> str:
-        return "" if issubclass(type(value), list | dict | set | deque) else self._texts((value,), True)[0]
+    def _captured(self, function: types.FunctionType, name: str, value: Any) -> str:
+        """Nothing for a container in which the function counts or logs, or which is still empty."""
+        is_container = issubclass(type(value), list | dict | set | deque)
+        return "" if is_container and (not value or name in changed_by(function)) else self._texts((value,), True)[0]
 
     def _texts(self, values: Any, exact: bool) -> list[str]:
         self._left -= len(values)
@@ -177,8 +177,10 @@ class Reading:
         return "" if type(value).__module__ == "builtins" else f" {self._object(value, exact, has_items=True)}"
 
     def _function(self, value: types.FunctionType, exact: bool) -> str:
-        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        parts = [*self.captured_by(value), *map(self._captured, defaults)]
+        given, code = value.__defaults__ or (), value.__code__
+        names = code.co_varnames[: code.co_argcount][-len(given) :]
+        defaults = (*zip(names, given, strict=False), *(value.__kwdefaults__ or {}).items())
+        parts = [*self.captured_by(value), *(self._captured(value, *default) for default in defaults)]
         name = f"{value.__qualname__}#{_code_digest(value.__code__, str(value.__globals__.get('__file__')))}"
         return f"{name}({', '.join(parts)})" if parts else name
 
@@ -290,8 +292,3 @@ def _settings_of(value: Any) -> dict[str, Any]:
 def _code_digest(code: types.CodeType, file: str) -> str:
     """The file's name stands for the module's, which is `__main__` in a script."""
     return digest(f"{PurePath(file).stem} {code_text(code)}")
-
-
-@functools.lru_cache(maxsize=4096)
-def _assigned_by(code: types.CodeType) -> frozenset[str]:
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF")
