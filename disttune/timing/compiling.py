@@ -4,8 +4,11 @@ Triton offers its compilations to a hook. A launch that needs one is abandoned t
 compiled the kernel.
 """
 
+import ast
 import contextlib
+import functools
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -13,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from disttune.collector import gc_paused
 from disttune.timing.claims import claimed
 from disttune.timing.compile_workers import CompileWorkers
 from disttune.timing.cores import compile_threads
@@ -159,6 +163,13 @@ def _compile(compilation: Compilation) -> Any:
     return kernel
 
 
+@functools.cache
+def _make_parsing_thread_safe() -> None:
+    """Triton's compiler parses, and that can raise if a garbage collection inside it lets another thread parse."""
+    if sys.version_info < (3, 11, 8):
+        ast.parse = gc_paused()(ast.parse)
+
+
 def _allocated_bytes() -> int:
     return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
 
@@ -186,7 +197,7 @@ class _Compiler:
                 self._forks = False
                 with contextlib.suppress(OSError):
                     self._workers = CompileWorkers(self._threads, compilation)
-            triton_compiler.prepare_for_threads()
+            _make_parsing_thread_safe()
             self._futures[key] = self._pool.submit(self._compile_aside, compilation)
         future = self._futures.get(key)
         if future is not None and not future.done() and self.defers:

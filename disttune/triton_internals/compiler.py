@@ -1,7 +1,5 @@
 """How Triton compiles a kernel at its first launch."""
 
-import contextlib
-import functools
 import hashlib
 import importlib
 import inspect
@@ -15,7 +13,6 @@ from typing import Any
 
 COMPILER_FILES = ("/triton/compiler/", "/triton/runtime/build.py")
 PASS_FAILURE = "PassManager::run failed"
-_PARSE_RETRIES = 20  # of threads that disturb each other, at least one succeeds
 # In Triton's IR: an address in a number, a tensor or a descriptor; assembly with a memory operand; foreign code.
 _OTHER_MEMORY = re.compile(r"int_to_ptr|ptr<!tt\.ptr|reinterpret_tensor_descriptor|inline_asm.*\[|pure = false")
 
@@ -85,22 +82,6 @@ class Recipes:
 
         source, target, options, variables = Unpickler(io.BytesIO(recipe)).load()
         self._function.compile(source, target=target, options=options, _env_vars=variables)
-
-
-@functools.cache
-def prepare_for_threads() -> None:
-    """Before Python 3.11.8, `ast.parse` raises if a garbage collection inside it lets another thread parse."""
-    owner = _triton().runtime.jit.JITCallable
-    parse = owner.parse
-
-    @functools.wraps(parse)
-    def parse_again(function: Any) -> Any:
-        for _ in range(_PARSE_RETRIES):
-            with contextlib.suppress(SystemError):
-                return parse(function)
-        return parse(function)
-
-    owner.parse = parse_again
 
 
 def ignores_cache() -> bool:

@@ -1,7 +1,8 @@
 """Triton's compilations on idle cores. A stand-in driver lets real kernels compile for a GPU that isn't there."""
 
-import ast
+import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -31,11 +32,11 @@ def kernel(monkeypatch):
 
     def compile_kernel(source, **_):
         (n,) = source.constants.values()
-        source.fn.parse()
         assert n not in state.threads, "compiled twice"
         state.threads[n] = threading.current_thread().name
         if state.meeting and threading.current_thread() is not threading.main_thread():
             state.meeting.wait(30)
+        source.fn.parse()
         if n == 13:
             raise ValueError("unlucky")
         state.finished.append(n)
@@ -82,18 +83,16 @@ def test_a_failed_compilation_is_that_launch_s_own_error(kernel):
     assert (str(results[13]), results[2]) == ("unlucky", "binary 2")
 
 
-def test_a_parse_that_another_thread_has_disturbed_is_no_failure(kernel, monkeypatch):
-    parse, disturbed = ast.parse, []
+def test_threads_that_parse_during_garbage_collections_all_succeed(kernel, request):
+    thresholds, kernel.meeting = gc.get_threshold(), threading.Barrier(4)
+    gc.callbacks.append(let_others_run := lambda *_: time.sleep(0.001))
+    request.addfinalizer(lambda: (gc.set_threshold(*thresholds), gc.callbacks.remove(let_others_run)))
 
-    def parse_as_in_early_3_11(*args, **kwargs):
-        if (thread := threading.current_thread()) not in (threading.main_thread(), *disturbed):
-            disturbed.append(thread)
-            raise SystemError("AST constructor recursion depth mismatch")
-        return parse(*args, **kwargs)
+    def launch(n):
+        gc.set_threshold(*((3, 10**6, 10**6) if n else thresholds))
+        return kernel.launch(n)
 
-    monkeypatch.setattr(ast, "parse", parse_as_in_early_3_11)
-    assert first_launches(range(5), kernel.launch) == {n: f"binary {n}" for n in range(5)}
-    assert disturbed
+    assert first_launches(range(5), launch) == {n: f"binary {n}" for n in range(5)}
 
 
 def test_a_launch_of_many_kernels_finishes(kernel):
