@@ -1,15 +1,18 @@
-"""The proposer that learns: it tries what a model expects to be fast, or is unsure about."""
+"""What to try next: what a model expects to be fast, or is unsure about."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from itertools import chain, islice, zip_longest
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from disttune.search.engine import parse_outcome
 from disttune.search.grid import Code
+from disttune.search.history import History
 from disttune.search.model import CAPACITY, POOL, Model
-from disttune.search.proposer import Proposer, check_int
 from disttune.search.similarity import Matrix, Similarity
 from disttune.search.space import Space, grid_of
 from disttune.search.supply import Supply
@@ -28,8 +31,12 @@ _PARENTS, _NEIGHBOURS, _RANDOM = 8, 256, 32  # in a refill
 _KEPT = CAPACITY * 5 // 8  # trials, when a full model is replaced
 
 
-class GuidedProposer(Proposer):
+class GuidedProposer:
     """Searches a `Space`, or a list of candidates that have parameters, such as dicts.
+
+    Each candidate is handed out once, and the default, or a list's first, comes first. Results may come late, in any
+    order, for some buckets only, or never. The same calls always get the same answers. `max_trials` limits the distinct
+    candidates that are handed out or told of.
 
     The buckets take turns to choose. With `patience`, nothing is proposed once that many trials have brought no
     progress, or half as many as the progress took if that is more. A late result may then let the search go on.
@@ -41,7 +48,10 @@ class GuidedProposer(Proposer):
         check_int(seed, "seed", 0)
         if patience is not None:
             check_int(patience, "patience", 1)
-        super().__init__(grid_of(space), max_trials)
+        if max_trials is not None:
+            check_int(max_trials, "max_trials", 1)
+        self._grid, self._max_trials, self._history = grid_of(space), max_trials or math.inf, History()
+        self._taken: dict[Code, None] = {}  # handed out or told of
         self._patience, self._rng = patience, np.random.default_rng(seed)
         self._similarity = Similarity(self._grid.values)
         self._model = Model(self._similarity, len(self._grid.values))
@@ -53,14 +63,41 @@ class GuidedProposer(Proposer):
         self._turns: Counter[int] = Counter()  # by bucket
         self._credit = np.zeros(0)  # the turns that each bucket is owed
 
+    @property
+    def trials(self) -> int:
+        """How many distinct candidates have been handed out or told of."""
+        return len(self._taken)
+
+    def ask(self, count: int = 1) -> list[Any]:
+        """Up to `count` new candidates. The search is over when there are none, and all results are in."""
+        check_int(count, "count", 0)
+        codes: list[Code] = []
+        while len(codes) < count and self.trials < self._max_trials:
+            if (code := self._choose() if self._grid.default in self._taken else self._grid.default) is None:
+                break
+            if code not in self._taken:
+                self._take(code)
+                codes.append(code)
+        return [self._grid.candidate(code) for code in codes]
+
     def tell(self, candidate: Any, outcome: float | BaseException, bucket: Hashable = None) -> bool:
+        """Take in one sample: a latency in µs, or a failure, which is final for that bucket.
+
+        The candidate needn't have been handed out: a search goes on from the trials of an earlier one by being told
+        them. Returns False, and does nothing, if it isn't in the space.
+        """
+        outcome = parse_outcome(outcome)
+        if (code := self._grid.code_of(candidate)) is None:
+            return False
         self._means.clear()
-        return super().tell(candidate, outcome, bucket)
+        self._take(code)
+        self._history.add(code, bucket, outcome)
+        return True
 
     def _take(self, code: Code) -> None:
         if code not in self._taken and code not in self._model.trials:
             self._unmodelled[code] = None
-        super()._take(code)
+        self._taken[code] = None
 
     def _choose(self) -> Code | None:
         if self.has_stalled():
@@ -141,3 +178,8 @@ class GuidedProposer(Proposer):
             worth = model.upper_bound(np.max([self._mean(bucket) for bucket in buckets], axis=0), deviations=2)
         model.add_to_pool(codes, worth)
         self._means.clear()
+
+
+def check_int(value: Any, name: str, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an int of at least {least}, got {value!r}")

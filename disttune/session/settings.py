@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from disttune.comm import DistributedError
 from disttune.comm.errors import list_by_state
-from disttune.search.proposer import check_int
+from disttune.search.guided import check_int
 from disttune.spec import DistributedTuningStrategy
 from disttune.spec.buckets import checked_sizes
 

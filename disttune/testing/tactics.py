@@ -33,7 +33,7 @@ def check_tactics(op: Any, /, *args: Any, max_trials: int | None = None, **kwarg
     """
     __tracebackhide__ = True
     from disttune.log import logger
-    from disttune.search.proposer import check_int
+    from disttune.search.guided import check_int
     from disttune.session.findings import CheckAll, Verdict, counts, describe
     from disttune.tuner import AutoTuner, autotune
 
