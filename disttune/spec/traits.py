@@ -61,7 +61,7 @@ class Traits:
         return []
 
     def outputs(self) -> list[Any]:
-        """The tensors that it is known never to read."""
+        """The tensors that it is known never to read. It may leave out floats, which are never locks."""
         return []
 
     def family_of(self, tactic: Any) -> Hashable:

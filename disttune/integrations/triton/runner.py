@@ -66,7 +66,10 @@ class Triton(Traits, TunableRunner):
         return [value for name, value in self._call.pointers().items() if name in self._call.tuner.restore_value]
 
     def outputs(self) -> list[Any]:
-        names, tensors = only_stored(source_text(self._call.tuner)), self.tensors()
+        tensors = self.tensors()
+        if all(tensor.is_floating_point() for held in tensors.values() for tensor in held):
+            return []
+        names = only_stored(source_text(self._call.tuner))
         read = {storage_of(tensor) for name, held in tensors.items() if name[1:] not in names for tensor in held}
         return [tensor for held in tensors.values() for tensor in held if storage_of(tensor) not in read]
 
