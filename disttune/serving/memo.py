@@ -7,6 +7,7 @@ from torch import Tensor
 
 from disttune.serving.environment import device_of
 from disttune.spec import FakeTensor, TunableRunner, TuningConfig
+from disttune.spec.identity import EXACT_TYPES
 from disttune.spec.runner_identity import identity_of, known_identities
 from disttune.spec.signature import aliases_of, extras_of, is_ignored
 from disttune.spec.values import Reading, float_text, is_keyed
@@ -18,7 +19,6 @@ MAX_REMEMBERED = 4096
 # What a malformed or unusual call raises here. It then goes the long way, which reports what is really wrong.
 NO_SIGNATURE = (AttributeError, LookupError, TypeError, RuntimeError)
 
-_EXACT = frozenset((int, str, bool, type(None)))
 _KWARGS = object()
 _NO_EXTRAS = TunableRunner.get_cache_key_extras
 
@@ -78,7 +78,7 @@ def _as_tuple(indexes: Any) -> tuple[int, ...]:
 
 def _mark(value: Any, config: TuningConfig, inputs: Sequence[Any]) -> object:
     """`inputs` is empty for a kwarg. An object is read at every call, since nothing tells that it has changed."""
-    if (kind := type(value)) in _EXACT:
+    if (kind := type(value)) in EXACT_TYPES:
         return kind, value  # with its type, because 1 == True
     if kind is float:
         return float_text(value) or float

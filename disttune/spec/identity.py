@@ -15,6 +15,9 @@ import torch
 
 from disttune.spec.runner import TunableRunner, attributes_of, lasting
 
+PLAIN_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype))
+EXACT_TYPES = PLAIN_TYPES - {float}  # whose values are in a key as they are
+
 _MAX_DEPTH = 8
 _MAX_LENGTH = 160
 _ADDRESS = re.compile(r"( at )?0x[0-9a-fA-F]{6,}")

@@ -5,13 +5,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from disttune.spec.identity import arguments_text, shorten
+from disttune.spec.identity import PLAIN_TYPES, arguments_text, shorten
 from disttune.spec.runner import TunableRunner
 from disttune.spec.values import NO_KEY, NoKey, Reading
 
-_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype))
 _MAX_PLAIN_IDENTITIES = 1024
 
 # By id, because runners may be unhashable, frozen, or equal to each other.
@@ -43,7 +40,7 @@ def _read_identity(runner: TunableRunner) -> str:
     source: Any = object.__getstate__(runner) if is_default else runner.unique_id()
     values = (*source, *source.values()) if type(source) is dict else source if type(source) is tuple else (source,)
     kinds = tuple(map(type, values))
-    plain = (kind, type(source), values, kinds) if _PLAIN.issuperset(kinds) else ()
+    plain = (kind, type(source), values, kinds) if PLAIN_TYPES.issuperset(kinds) else ()
     identity = _plain_identities.get(plain)
     if identity is None:
         identity = f"{kind.__qualname__}({_id_text(runner.unique_id() if is_default else source)})"

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from disttune.spec.bytecode import cells_of, changed_by, uses_in
-from disttune.spec.identity import code_text, digest, shorten, stable_text, without_addresses
+from disttune.spec.identity import EXACT_TYPES, code_text, digest, shorten, stable_text, without_addresses
 from disttune.spec.inputs import tensor_text
 from disttune.spec.profile import FakeTensor
 from disttune.spec.runner import TunableRunner, attributes_of, lasting
@@ -33,7 +33,6 @@ MAX_VALUES = 10_000  # in an argument, which is read at every call
 _MAX_VALUES_READ_ONCE = 200_000
 _MAX_DEPTH = 64
 
-_PLAIN = frozenset((type(None), bool, int, str, torch.dtype))
 _KEYED = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, np.integer, np.bool_, slice, range)
 _NAMED = (type, types.ModuleType, torch.device, torch.Stream, torch.Event, os.PathLike, np.ndarray)
 _SPECIAL_FLOATS = {value: repr(value) for value in (0.0, 1.0, -1.0, math.inf, -math.inf)}
@@ -92,7 +91,7 @@ class Reading:
 
     def text(self, value: Any, exact: bool) -> str:
         """Raises NoKey."""
-        if (kind := type(value)) in _PLAIN:
+        if (kind := type(value)) in EXACT_TYPES:
             return repr(value)
         if issubclass(kind, float | np.floating):
             return self._float(value, exact)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from disttune.spec.identity import PLAIN_TYPES
 from disttune.spec.runner import attributes_of
 
-_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype))
 _LEAVES = (torch.Tensor, np.ndarray, type, types.ModuleType, enum.Enum)
 _CONTAINERS = (list, tuple, deque, dict)
 _STATE = (*_CONTAINERS, torch.nn.Module)
@@ -35,7 +35,7 @@ Parts = dict[Hashable, Any]
 
 def is_leaf(value: Any) -> bool:
     kind = type(value)
-    if kind in _PLAIN or isinstance(value, _LEAVES):
+    if kind in PLAIN_TYPES or isinstance(value, _LEAVES):
         return True
     if kind is types.FunctionType:
         return bool(value.__code__.co_filename.startswith(_INSTALLED))

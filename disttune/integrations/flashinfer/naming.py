@@ -16,12 +16,11 @@ import torch
 
 from disttune.integrations.flashinfer import internals
 from disttune.integrations.flashinfer.internals import Runner
-from disttune.spec.identity import stable_text
+from disttune.spec.identity import PLAIN_TYPES, stable_text
 
 PREFIX = "flashinfer:"
 
 _MAX_DEPTH = 4
-_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype))
 # They say which shard a rank holds. Ranks can share a search only if they have the same key.
 _SHARD = frozenset(("tp_rank", "ep_rank", "pp_rank", "dp_rank", "cluster_rank", "local_expert_offset"))
 
@@ -93,15 +92,15 @@ def _is_setting(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_setting, value))
     is_frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
-    return type(value) in _PLAIN or isinstance(value, enum.Enum) or is_frozen
+    return type(value) in PLAIN_TYPES or isinstance(value, enum.Enum) or is_frozen
 
 
 def _plain(value: Any) -> Any:
-    return value if type(value) in _PLAIN else _text(value)
+    return value if type(value) in PLAIN_TYPES else _text(value)
 
 
 def _text(value: Any, depth: int = 0) -> str:
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN_TYPES:
         return repr(value)
     if type(value) in (tuple, list) and depth < _MAX_DEPTH:
         return f"({', '.join(_text(item, depth + 1) for item in value)})"
