@@ -1,56 +1,52 @@
-"""What a function's code does with its variables, which tells a program's settings from its counters and logs."""
+"""Which of its variables a function changes. That tells a program's counters and logs from its settings."""
 
 import dis
 import functools
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
+_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_DEREF")
-_STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR", "DELETE_ATTR")
-_CHANGING_METHODS = frozenset(
-    ("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft", "remove")
-) | {"setdefault", "update"}
+_CHANGING_METHODS = ("append", "appendleft", "clear", "discard", "extend", "insert", "remove", "update")
 _MAX_CALLS = 3  # in a row, through which a container is followed
+
+_Place = tuple[int, int]  # a line and a column
 
 
 class Uses(NamedTuple):
     """By the variables' names. The functions and comprehensions inside the code count too."""
 
     assigned: set[str]
-    stored_in: set[str]  # an item or an attribute is set
-    refilled: set[str]  # by a method of a container
-    passed: set[tuple[str, str]]  # with the name of the function that is called
-    paths: set[tuple[str, ...]]  # a global or a closure, and the attributes that are read from it in turn
+    filled: set[str]
+    passed: set[tuple[str, str, int]]  # with the name of the function that is called, and the position
 
 
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: types.CodeType) -> Uses:
     """An operation belongs to the variable that its expression starts with, as `log[i].append` does to `log`."""
-    uses, steps = Uses(set(), set(), set(), set(), set()), list(dis.get_instructions(code))
-    loads: dict[tuple[int, int], str] = {}
-    path: tuple[str, ...] = ()
-    for step in steps:
-        start, end = _span(step)
-        if step.opname in _ATTRIBUTES and path:
-            path += (step.argval,)
-        elif step.opname != "EXTENDED_ARG":
-            uses.paths.update([path] if path else [])
-            path = (step.argval,) if step.opname in _LOADS[:2] else ()
-        if step.opname.startswith(_LOADS):  # since Python 3.13, one step may load two
-            loads[start] = step.argval if isinstance(step.argval, str) else step.argval[0]
-        elif step.opname in _ASSIGNMENTS:
+    uses, steps = Uses(set(), set(), set()), list(dis.get_instructions(code))
+    spans = list(map(_span, steps))
+    # Since Python 3.13, one step may load two variables.
+    loads = {
+        span: step.argval if isinstance(step.argval, str) else step.argval[0]
+        for span, step in zip(spans, steps, strict=True)
+        if step.opname.startswith(_LOADS)
+    }
+    starting = {start: name for (start, _), name in loads.items()}
+    for index, step in enumerate(steps):
+        if step.opname == "STORE_DEREF":
             uses.assigned.add(step.argval)
-        elif (name := loads.get(start)) is None:
+        elif (name := starting.get(spans[index][0])) is None:
             continue
-        elif step.opname in _STORES:
-            uses.stored_in.add(name)
-        elif step.opname in _ATTRIBUTES and step.argval in _CHANGING_METHODS:
-            uses.refilled.add(name)
-        elif step.opname.startswith("CALL"):
-            uses.passed.update((other, name) for at, other in loads.items() if start < at < end)
+        elif step.opname in _STORES or (step.opname in _ATTRIBUTES and step.argval in _CHANGING_METHODS):
+            uses.filled.add(name)
+        elif step.opname in _ATTRIBUTES and step.argval == "add" and spans[index - 1] in loads:
+            uses.filled.add(name)  # an item's `add` may be a tensor's
+        elif step.opname == "CALL" and all(other.opname != "KW_NAMES" for other in steps[index - 2 : index]):
+            arguments = _arguments_in(spans[index], spans[:index])
+            uses.passed.update((loads[span], name, at) for at, span in enumerate(arguments) if span in loads)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             for own, inner in zip(uses, uses_in(constant), strict=True):
@@ -58,37 +54,34 @@ def uses_in(code: types.CodeType) -> Uses:
     return uses
 
 
-def changed_by(function: types.FunctionType) -> set[str]:
-    """The variables whose contents it may change, or which it hands to a function that fills an argument."""
+def fills(function: types.FunctionType, name: str, calls_left: int = _MAX_CALLS) -> bool:
+    """Whether it writes to the container in its variable `name`, or passes that to a function which does."""
     uses = uses_in(function.__code__)
-    return uses.assigned | uses.stored_in | _refilled_by(function, _MAX_CALLS)
+    for passed, called, position in uses.passed if calls_left else ():
+        helper = dict(closed_over(function)).get(called, function.__globals__.get(called)) if passed == name else None
+        if type(helper) is not types.FunctionType or position >= helper.__code__.co_argcount:
+            continue
+        if fills(helper, helper.__code__.co_varnames[position], calls_left - 1):
+            return True
+    return name in uses.filled
 
 
-def cells_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
-    """Those of its closure that have been assigned."""
+def closed_over(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """The names and values of those variables that have been assigned."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return ((name, cell) for name, cell in cells if cell != types.CellType())
+    return ((name, cell.cell_contents) for name, cell in cells if cell != types.CellType())
 
 
-def _refilled_by(function: types.FunctionType, calls_left: int) -> set[str]:
-    def fills_an_argument(helper: Any) -> bool:
-        if type(helper) is not types.FunctionType or not calls_left:
-            return False
-        parameters = helper.__code__.co_varnames[: helper.__code__.co_argcount + helper.__code__.co_kwonlyargcount]
-        return not _refilled_by(helper, calls_left - 1).isdisjoint(parameters)
-
-    uses = uses_in(function.__code__)
-    filling = {
-        called for called in {called for _, called in uses.passed} if fills_an_argument(_value_of(function, called))
-    }
-    return uses.refilled | {name for name, called in uses.passed if called in filling}
-
-
-def _value_of(function: types.FunctionType, name: str) -> Any:
-    cell = dict(cells_of(function)).get(name)
-    return function.__globals__.get(name) if cell is None else cell.cell_contents
-
-
-def _span(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+def _span(step: dis.Instruction) -> tuple[_Place, _Place]:
     line, end_line, column, end_column = (number or 0 for number in step.positions or (0, 0, 0, 0))
     return (line, column), (end_line, end_column)
+
+
+def _arguments_in(call: tuple[_Place, _Place], spans: Sequence[tuple[_Place, _Place]]) -> list[tuple[_Place, _Place]]:
+    """The outermost expressions within a call's brackets."""
+    inside = sorted((span for span in spans if call[0] < span[0] < call[1]), key=lambda span: span[1], reverse=True)
+    arguments: list[tuple[_Place, _Place]] = []
+    for span in sorted(inside, key=lambda span: span[0]):
+        if not arguments or span[0] >= arguments[-1][1]:
+            arguments.append(span)
+    return arguments

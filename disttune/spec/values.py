@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from disttune.spec.bytecode import cells_of, changed_by, uses_in
+from disttune.spec.bytecode import closed_over, fills, uses_in
 from disttune.spec.identity import EXACT_TYPES, code_text, digest, shorten, stable_text, without_addresses
 from disttune.spec.inputs import tensor_text
 from disttune.spec.profile import FakeTensor
@@ -117,15 +117,15 @@ class Reading:
         assigned = uses_in(function.__code__).assigned
         return [
             f"{name}={text}"
-            for name, cell in cells_of(function)
-            if name not in assigned and (but is None or cell.cell_contents is not but)
-            if (text := self._captured(function, name, cell.cell_contents))
+            for name, value in closed_over(function)
+            if name not in assigned and (but is None or value is not but)
+            if (text := self._captured(function, name, value))
         ]
 
     def _captured(self, function: types.FunctionType, name: str, value: Any) -> str:
         """Nothing for a container in which the function counts or logs, or which is still empty."""
         is_container = issubclass(type(value), list | dict | set | deque)
-        return "" if is_container and (not value or name in changed_by(function)) else self._texts((value,), True)[0]
+        return "" if is_container and (not value or fills(function, name)) else self._texts((value,), True)[0]
 
     def _texts(self, values: Any, exact: bool) -> list[str]:
         self._left -= len(values)

@@ -21,18 +21,12 @@ from disttune.integrations.decorator.grad_search import GradSearch
 from disttune.integrations.decorator.options import adapted
 from disttune.integrations.decorator.parameters import Parameters
 from disttune.integrations.decorator.runner import Lists, Tactics, spread
-from disttune.integrations.decorator.settings import Settings
 from disttune.integrations.decorator.variables import names_communication
 from disttune.serving.memo import remember
 from disttune.session.agreement import running_default
-from disttune.spec import FALLBACK, DistributedTuningStrategy, TuningConfig
+from disttune.spec import DistributedTuningStrategy, TuningConfig
 from disttune.spec.config import linked_dims
 from disttune.tuner import AutoTuner
-
-_CHANGED = (
-    "%r runs its default tactic while %s differs from what it was when the picks were checked. "
-    "Pass it as an argument, and each value gets picks of its own"
-)
 
 
 class FunctionOp(Op):
@@ -47,10 +41,6 @@ class FunctionOp(Op):
         self._configs: dict[Any, TuningConfig] = {}
         self._may_communicate: bool | None = None  # found by the first call, when the function's helpers exist
         self._fake: Callable[..., Any] | None = None
-        self._settings: Settings | None = None  # from the first call that tunes, or that has a pick
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_settings": None}
 
     def register_fake(self, fake: Callable[..., Any], /) -> Callable[..., Any]:
         if not callable(fake):
@@ -145,8 +135,6 @@ class FunctionOp(Op):
     def _choose(self, values: Sequence[Any]) -> Any:
         tuner, config, runner = AutoTuner.get(), self._config, self._runner
         inputs, lists, forms = spread(values)
-        if ((settings := self._settings) is None or settings.reads) and self._has_other_settings(tuner):
-            return self._without_lookup(runner.remembered_default(inputs, values))
         options: dict[str, Any] = {}
         absent: tuple[int, ...] = ()
         for index, dim in self._dynamic:
@@ -169,24 +157,8 @@ class FunctionOp(Op):
         if self._may_communicate and has_other_ranks():
             options["among_ranks"] = True
         _, pick = tuner.choose_one(self.name, (runner,), config, inputs, **options)
-        if settings is None and self._settings is None and pick != FALLBACK:
-            self._settings = runner.settings(None)
         listed = runner.fixed or runner.remembered_for(inputs, values)
         return runner.tactic_for(pick, listed)
-
-    def _has_other_settings(self, tuner: AutoTuner) -> bool:
-        """Than its picks were checked with. A tuning that starts afresh takes them as they are."""
-        settings = self._settings
-        if settings is not None and (changed := settings.changed()) is None:
-            return False
-        if (scope := tuner.scopes.innermost()) is not None and scope.settings.tune:
-            is_retuning = settings is not None and scope.settings.retune and settings.block is not scope.settings
-            if settings is None or is_retuning or not tuner.profiling_cache.get_specific_custom_op(self.name):
-                self._settings = self._runner.settings(scope.settings)
-                return False
-        if settings is not None:
-            tuner.state.notices.warn(("settings", self.name, changed), _CHANGED, self.name, changed)
-        return settings is not None
 
     def _absent(self, index: int, dim: int, value: Any) -> tuple[int, ...]:
         """For a dynamic argument that isn't a tensor with that dimension: its index, if it holds no tensor."""

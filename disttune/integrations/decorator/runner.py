@@ -11,7 +11,6 @@ from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path, tree_u
 from disttune.cache import encode_tactic, tactic_text
 from disttune.integrations.compiler.trees import tensors_of
 from disttune.integrations.decorator.parameters import Parameters
-from disttune.integrations.decorator.settings import Settings
 from disttune.integrations.decorator.source import closure_of
 from disttune.integrations.decorator.variables import Variables, package_of
 from disttune.search import Space
@@ -88,9 +87,6 @@ class Tactics(Traits, TunableRunner):
 
     def variables(self) -> list[Any]:
         return Variables(self._function, package_of(self._function.__module__)).values()
-
-    def settings(self, block: object) -> Settings:
-        return Settings(self._function, block)
 
     def fixed_listing(self) -> str | None:
         return self._digest

@@ -38,7 +38,6 @@ class Variables:
         self._root, self._package, self._thorough = root, package, thorough
         self.names: set[str] = set()  # of the attributes that the code reads
         self.modules: set[str] = set()  # that it uses, or takes a function from
-        self.functions: set[types.FunctionType] = set()  # that aren't left out
         self._found = self._find()
 
     def values(self) -> list[Any]:
@@ -74,7 +73,6 @@ class Variables:
         elif isinstance(owner, types.FunctionType):
             self.modules.add(module := str(owner.__globals__.get("__name__")))
             if not is_left_out(module, self._package, self._thorough):
-                self.functions.add(owner)
                 self.names |= _names_in(owner.__code__).attributes
             elif module.startswith("torch.distributed"):
                 self.names.add(owner.__name__)
