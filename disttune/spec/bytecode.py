@@ -9,7 +9,7 @@ from typing import NamedTuple
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
 _STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_CHANGING_METHODS = ("append", "appendleft", "clear", "discard", "extend", "insert", "remove", "update")
+_WRITES = ("append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popleft", "remove", "update")
 _MAX_CALLS = 3  # in a row, through which a container is followed
 
 _Place = tuple[int, int]  # a line and a column
@@ -40,13 +40,14 @@ def uses_in(code: types.CodeType) -> Uses:
             uses.assigned.add(step.argval)
         elif (name := starting.get(spans[index][0])) is None:
             continue
-        elif step.opname in _STORES or (step.opname in _ATTRIBUTES and step.argval in _CHANGING_METHODS):
+        elif step.opname in _STORES or (step.opname in _ATTRIBUTES and step.argval in _WRITES):
             uses.filled.add(name)
         elif step.opname in _ATTRIBUTES and step.argval == "add" and spans[index - 1] in loads:
             uses.filled.add(name)  # an item's `add` may be a tensor's
         elif step.opname == "CALL" and all(other.opname != "KW_NAMES" for other in steps[index - 2 : index]):
             arguments = _arguments_in(spans[index], spans[:index])
-            uses.passed.update((loads[span], name, at) for at, span in enumerate(arguments) if span in loads)
+            if len(arguments) == step.arg:  # a conditional argument may look like several
+                uses.passed.update((loads[span], name, at) for at, span in enumerate(arguments) if span in loads)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             for own, inner in zip(uses, uses_in(constant), strict=True):

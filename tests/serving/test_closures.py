@@ -56,7 +56,7 @@ def logging_hooks():
         "append": lambda: seen.append(len(seen)),
         "item": lambda: by_name["calls"].append(1),
         "set": lambda: names.add(len(names)),
-        "helper": lambda: bump("calls".strip() if names else None, counts),
+        "helper": lambda: bump("calls".strip(), counts),
         "comprehension": lambda: [seen.append(n) for n in range(2)],
         "default": lambda own=["start"]: own.append(1),
     }
