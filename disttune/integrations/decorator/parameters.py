@@ -34,6 +34,7 @@ class Parameters:
         self._keywords = self.names[self.positional :]
         self._has_rest = any(parameter.kind is _P.VAR_POSITIONAL for parameter in own)
         self._defaults = tuple(parameter.default for parameter in own)
+        self.are_positional = self.positional == len(self.names) and not self._has_rest
         self._recipes: dict[Any, list[int | slice]] = {}
 
     def index(self, name: Any, option: str) -> int:
@@ -43,7 +44,7 @@ class Parameters:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """`Signature.bind` costs more than a lookup, so it runs once for each way of calling."""
-        if not kwargs and len(args) == self.positional == len(self.names) and not self._has_rest:
+        if self.are_positional and not kwargs and len(args) == self.positional:
             return list(args)
         form = len(args), *kwargs
         recipe = self._recipes.get(form)

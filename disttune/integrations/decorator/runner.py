@@ -109,6 +109,8 @@ class Tactics(Traits, TunableRunner):
         )
 
     def launch(self, values: Sequence[Any], tactic: Any) -> Any:
+        if self._parameters.are_positional:  # most functions, whose hits this makes cheaper
+            return self._function(*values, tactic=_copied(tactic))
         return self._parameters.apply(self._function, values, tactic=_copied(tactic))
 
     def tactic_for(self, pick: Any, listed: Listed) -> Any:
