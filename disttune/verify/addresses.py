@@ -86,9 +86,10 @@ def _large_values(tensor: torch.Tensor) -> list[int]:
 def _mapped_bounds() -> list[int]:
     """The start and the end of each mapping in turn. CUDA reserves the addresses of device memory here too."""
     lines = Path("/proc/self/maps").read_bytes().splitlines()
-    bounds = [int(bound, 16) for line in lines for bound in line.split()[0].split(b"-")]
-    heap = next((2 * index for index, line in enumerate(lines) if line.endswith(b"[heap]")), 0)
-    return sorted(bounds[heap if bounds[heap] < _LOW_MAPPINGS else 0 :])  # below a low heap is only Python's own image
+    spans = [[int(bound, 16) for bound in line.split()[0].split(b"-")] for line in lines]
+    heap = next((start for (start, _), line in zip(spans, lines, strict=True) if line.endswith(b"[heap]")), 0)
+    lowest = min(heap, _LOW_MAPPINGS)  # below it is only Python's own image
+    return sorted(bound for span in spans if span[0] >= lowest for bound in span)
 
 
 def _storages_at(addresses: list[int], numbers: set[int]) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ import mmap
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from disttune import TuningConfig, autotune, tunable
+from disttune.verify.addresses import pointed_at
 from disttune.verify.randomness import random_state_kept
+from disttune.verify.state import CannotRestoreError
 from disttune.verify.threads import OtherThreads
 from tests.tuner.scripted import FAST, SLOW, Clock, Scripted, by_rows, entries, tune, warnings_in
 
@@ -232,6 +235,15 @@ def test_a_tensor_in_low_memory_is_restored_though_its_table_has_large_counts_to
 @pytest.mark.parametrize("count", [1 << 22, 5_000_000, 1 << 23, 10_000_000])
 def test_a_count_that_may_lie_in_the_image_of_python_is_no_address(count):
     assert tune(Scripted(), [torch.tensor([count])]) == "fast"
+
+
+@pytest.mark.parametrize("heap", [0x2000000, 0x40500000], ids=["low", "above 1 GiB"])
+def test_the_image_of_python_is_left_out_wherever_the_heap_starts(heap, monkeypatch):
+    maps = f"00400000-00ac0000 r-xp 0 0:0 1 /usr/bin/python3\n{heap:x}-{heap + 4096:x} rw-p 0 0:0 0 [heap]\n"
+    monkeypatch.setattr(Path, "read_bytes", lambda _: maps.encode())
+    assert pointed_at([torch.tensor([10_000_000])], []) == []
+    with pytest.raises(CannotRestoreError):
+        pointed_at([torch.tensor([heap])], [])
 
 
 def test_large_integers_are_not_taken_for_addresses():
