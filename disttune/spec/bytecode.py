@@ -58,13 +58,16 @@ def uses_in(code: types.CodeType) -> Uses:
 def fills(function: types.FunctionType, name: str, calls_left: int = _MAX_CALLS) -> bool:
     """Whether it writes to the container in its variable `name`, or passes that to a function which does."""
     uses = uses_in(function.__code__)
-    for passed, called, position in uses.passed if calls_left else ():
-        helper = dict(closed_over(function)).get(called, function.__globals__.get(called)) if passed == name else None
+    if name in uses.filled:
+        return True
+    calls = [(called, position) for passed, called, position in uses.passed if passed == name and calls_left]
+    for called, position in calls:
+        helper = dict(closed_over(function)).get(called, function.__globals__.get(called))
         if type(helper) is not types.FunctionType or position >= helper.__code__.co_argcount:
             continue
         if fills(helper, helper.__code__.co_varnames[position], calls_left - 1):
             return True
-    return name in uses.filled
+    return False
 
 
 def closed_over(function: types.FunctionType) -> Iterator[tuple[str, object]]:
