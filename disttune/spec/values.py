@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from disttune.spec.bytecode import closed_over, fills, uses_in
+from disttune.spec.bytecode import assigned_in, closed_over, read_in
 from disttune.spec.identity import EXACT_TYPES, code_text, digest, shorten, stable_text, without_addresses
 from disttune.spec.inputs import tensor_text
 from disttune.spec.profile import FakeTensor
@@ -114,18 +114,19 @@ class Reading:
 
     def captured_by(self, function: types.FunctionType, but: Any = None) -> list[str]:
         """Its closure, without the variables that it assigns."""
-        assigned = uses_in(function.__code__).assigned
+        assigned, read = assigned_in(function.__code__), read_in(function.__code__)
         return [
             f"{name}={text}"
             for name, value in closed_over(function)
             if name not in assigned and (but is None or value is not but)
-            if (text := self._captured(function, name, value))
+            if (text := self._captured(name, value, is_read=name in read))
         ]
 
-    def _captured(self, function: types.FunctionType, name: str, value: Any) -> str:
-        """Nothing for a container in which the function counts or logs, or which is still empty."""
+    def _captured(self, name: str, value: Any, *, is_read: bool = True) -> str:
+        """Nothing for a container that is a log or a cache, or is still empty."""
         is_container = issubclass(type(value), list | dict | set | deque)
-        return "" if is_container and (not value or fills(function, name)) else self._texts((value,), True)[0]
+        is_left_out = is_container and (not value or not is_read or name.endswith("_cache"))
+        return "" if is_left_out else self._texts((value,), True)[0]
 
     def _texts(self, values: Any, exact: bool) -> list[str]:
         self._left -= len(values)
@@ -179,7 +180,7 @@ class Reading:
         given, code = value.__defaults__ or (), value.__code__
         names = code.co_varnames[: code.co_argcount][-len(given) :]
         defaults = (*zip(names, given, strict=False), *(value.__kwdefaults__ or {}).items())
-        parts = [*self.captured_by(value), *(self._captured(value, *default) for default in defaults)]
+        parts = [*self.captured_by(value), *(self._captured(*default) for default in defaults)]
         name = f"{value.__qualname__}#{_code_digest(value.__code__, str(value.__globals__.get('__file__')))}"
         return f"{name}({', '.join(parts)})" if parts else name
 

@@ -1,4 +1,4 @@
-"""The containers that a function closes over are in the key, unless it writes to them."""
+"""The containers that a function closes over are in the key, unless it only writes to them."""
 
 import pytest
 import torch
@@ -10,20 +10,29 @@ from tests.tuner.scripted import Scripted, pick, restart, rows, tune
 pytestmark = pytest.mark.usefixtures("scripted")
 
 
-def logged_sum(seen, x, dims):
-    seen.append(x.shape)
-    return x.sum(dims)
+def with_defaults(options):
+    options = dict(options)
+    options.update(keepdim=False)
+    return options
 
 
-def bump(name, counts):
-    counts[name] += 1
+def summing_in(plan):
+    def reduce(x):
+        plan["buffer"][:] = x
+        plan["used"] = True
+        return plan["buffer"].sum(plan["dim"])
+
+    return reduce
 
 
 SUMS = {
     "list": lambda dim: (lambda dims: lambda x: x.sum(dims))([dim]),
     "dict": lambda dim: (lambda options: lambda x: x.sum(**options))({"dim": dim}),
     "set": lambda dim: (lambda dims: lambda x: x.sum(tuple(dims)))({dim}),
-    "beside a log": lambda dim: (lambda dims, seen: lambda x: logged_sum(seen, x + 0, dims))([dim], ["start"]),
+    "beside a log": lambda dim: (lambda dims, log: lambda x: log.append(1) or x.sum(dims))([dim], ["start"]),
+    "copied by a helper": lambda dim: (lambda options: lambda x: x.sum(**with_defaults(options)))({"dim": dim}),
+    "popped from a copy": lambda dim: (lambda dims: lambda x: x.sum(dims.copy().pop()))([dim]),
+    "written to as well": lambda dim: summing_in({"dim": dim, "buffer": torch.zeros(4, 4), "used": True}),
     "with tensors": lambda dim: (lambda parts: lambda x: parts[0].add(x).sum(parts[1]))([torch.zeros(()), dim]),
     "with a default": lambda dim: (lambda options: lambda x: x.sum(options.setdefault("dim", 0)))({"dim": dim}),
     "default": lambda dim: lambda x, dims=[dim]: x.sum(dims),
@@ -37,7 +46,8 @@ def test_functions_that_differ_in_a_container_have_their_own_picks(kind, path):
     def made_for(reduce):
         @slow_or_fast()
         def op(x, *, tactic):
-            spend(tactic, log)
+            spend(tactic)
+            log.append(tactic)
             return x.sum(0) if tactic == "fast" else reduce(x)
 
         return op
@@ -51,14 +61,19 @@ def test_functions_that_differ_in_a_container_have_their_own_picks(kind, path):
 
 
 def logging_hooks():
-    seen, counts, by_name, names = ["start"], {"calls": 0}, {"calls": []}, {"start"}
+    seen, counts, by_name, names, mask_cache = ["start"], {"calls": 0}, {"calls": []}, {"start"}, {0: None}
+
+    def count(name="calls"):
+        counts[name] += 1
+        counts["last"] = object()
+
     return {
-        "append": lambda: seen.append(len(seen)),
+        "append": lambda: seen.append(1),
         "item": lambda: by_name["calls"].append(1),
-        "set": lambda: names.add(len(names)),
-        "helper": lambda: bump("calls".strip(), counts),
+        "set": lambda: names.add(object()),
+        "counter": count,
         "comprehension": lambda: [seen.append(n) for n in range(2)],
-        "default": lambda own=["start"]: own.append(1),
+        "cache": lambda: mask_cache.setdefault(len(mask_cache), None),
     }
 
 
