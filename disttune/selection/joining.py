@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from disttune.cache.launch_notes import Note
-from disttune.comm import Apart, DistributedError, Together
+from disttune.comm import Apart, DistributedError, Together, name_ranks
 from disttune.comm.errors import list_by_state
 from disttune.selection.open_miss import OpenMiss, describe_miss, expect_other_picks
 from disttune.selection.participant import Participant
@@ -53,7 +53,7 @@ def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None
     # Members from outside the job have read other files, and must still skip the same suspects.
     log, table = scope.session.crashes, scope.state.table
     history = _History(log.notes_on(call), table.only_keeps(call.op))
-    note = picks, participant.space.current, share, history, scope.budget.left_s
+    note = picks if call.has_key else None, participant.space.current, share, history, scope.budget.left_s
     if not is_implicit(participant):
         together = scope.session.rendezvous(call.config).summon(doing, note)
     elif isinstance(met := _invite(participant, call.op, doing, note), Together):
@@ -62,6 +62,10 @@ def _with_all(participant: Participant, picks: dict[Bucket, Any]) -> Plan | None
         if None in picks.values():
             message = "%r is left untuned in this call, because its group didn't meet: %s"
             scope.notices.warn(("apart", call.op), message, call.op, met.reason)
+        return None
+    if keyless := [rank for rank, own in zip(together.channel.members, together.notes, strict=True) if own[0] is None]:
+        message = "%r is left untuned in this call, because an argument or a closure has no key on %s"
+        scope.notices.warn(("no key", call.op), message, call.op, name_ranks(keyless))
         return None
     histories: list[_History] = [theirs for *_, theirs, _ in together.notes]
     log.known.update(*(theirs.deaths for theirs in histories))

@@ -37,6 +37,12 @@ def tune_call(call: Call, scope: Scope) -> bool:
     return not meets_at_every_call(participant)
 
 
+def is_awaited(call: Call, scope: Scope) -> bool:
+    """Whether other ranks will wait for this one to come to `call`, even if it can't be tuned."""
+    participant = participant_in(call, scope)
+    return meets_at_every_call(participant) and (participant.lockstep or not scope.state.ops_in_progress)
+
+
 def settle(participant: Participant, buckets: Sequence[Bucket]) -> None:
     call, scope = participant.call, participant.scope
 

@@ -11,7 +11,7 @@ from disttune.cache.text import one_line
 from disttune.measure.check import ON_VARIANT
 from disttune.selection.check_all import check_call
 from disttune.selection.missed_buckets import tune_with_misses
-from disttune.selection.tune_call import tune_call
+from disttune.selection.tune_call import is_awaited, tune_call
 from disttune.serving.call import Call
 from disttune.serving.hit_cache import HitCache, find_hit, keep_hit
 from disttune.serving.lookup import CacheMissError, Lookup, Resolver
@@ -71,7 +71,7 @@ class Chooser:
 
     def tune(self, call: Call, scope: Scope) -> bool:
         """Returns whether the same call can skip this from now on."""
-        with self.turn(call) as has_turn:
+        with self.turn(call, scope) as has_turn:
             if not has_turn:
                 return False
             missed, is_settled = self.state.missed, False
@@ -84,9 +84,10 @@ class Chooser:
             return is_settled
 
     @contextlib.contextmanager
-    def turn(self, call: Call) -> Iterator[bool]:
-        """Whether this thread may launch trials of `call` in the block."""
-        if ON_VARIANT.get() or not (call.has_key and _can_launch(call)) or not self._take_turn(call.op):
+    def turn(self, call: Call, scope: Scope | None = None) -> Iterator[bool]:
+        """Whether this thread may tune `call` in the block. One without a key may only meet the ranks of a `scope`."""
+        is_due = not ON_VARIANT.get() and _can_launch(call) and (call.has_key or (scope and is_awaited(call, scope)))
+        if not is_due or not self._take_turn(call.op):
             yield False
             return
         try:

@@ -13,6 +13,7 @@ from disttune.ops.collectives.reductions import GATHER
 from disttune.ops.collectives.row_parallel_runner import Whole
 from disttune.serving import environment
 from disttune.serving.lookup import CacheMissError
+from disttune.spec.values import MAX_VALUES
 from tests.ranks import test_collective_ops as ready_made
 from tests.ranks.collective_checks import check_close, shards
 from tests.ranks.scripted import ROWS, Op, all_reducing, error_of, favouring, spend
@@ -63,6 +64,28 @@ def test_any_difference_on_one_rank_gives_all_the_default_for_that_call(ranks, t
 
     defaults = dict.fromkeys(["another pick", "a miss", "refused"], -1)
     assert ranks.run(body) == [({"alike": (1, 2), "other buckets with one pick": 1, "cleared": 1, **defaults}, 6)] * 4
+
+
+@pytest.mark.parametrize(("collective", "strategy"), [(True, None), (False, "merge"), (False, "broadcast")])
+def test_a_rank_whose_call_has_no_key_keeps_no_other_waiting(ranks, collective, strategy):
+    def body(job):
+        job.start()
+        ran = []
+
+        @tunable(tactics=["plain", "fast"], name="op", collective=collective)
+        def double(x, history, *, tactic):
+            spend(2 if tactic == "plain" else 0.2)
+            ran.append(tactic)
+            return 2 * x
+
+        picks = []
+        with autotune(strategy=strategy):
+            for history in ([0] * (MAX_VALUES + 1) if job.rank == 2 else [], []):
+                job.all_reduce(double(torch.ones(4), history))
+                picks.append(ran[-1])
+        return picks
+
+    assert ranks.run(body) == [["plain", "fast"]] * 4
 
 
 def test_a_member_that_needs_gradients_gives_all_the_default(ranks):
