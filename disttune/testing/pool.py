@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import marshal
 import os
 import pickle
 import sys
@@ -10,7 +9,7 @@ import time
 import unittest
 from collections.abc import Callable
 from multiprocessing.connection import wait
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, TypeVar
 
 from disttune.testing.processes import Processes
@@ -151,11 +150,14 @@ class RankPool:
 
 def _pickled(value: Any) -> bytes:
     import cloudpickle
+    import torch
+
+    from disttune.isolation.reducers import reduce
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, obj: Any) -> Any:
-            # cloudpickle drops the name of a function's file, and tracebacks would have no source.
-            return (marshal.loads, (marshal.dumps(obj),)) if type(obj) is CodeType else super().reducer_override(obj)
+            # Tensors are copied, and not shared as with an isolated worker.
+            return (not isinstance(obj, torch.Tensor) and reduce(obj)) or super().reducer_override(obj)
 
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()

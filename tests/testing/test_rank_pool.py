@@ -61,6 +61,14 @@ def test_ranks_are_reused_with_a_new_tuner_and_the_tests_surroundings(rank_pool,
     assert rank_pool.run(os.getpid) == pids
 
 
+@pytest.mark.ranks(2, backend="gloo")
+def test_a_lambda_may_name_torchs_ops_and_backends(rank_pool):
+    x, add = torch.ones(1, 4), torch.ops.aten.add
+    assert rank_pool.run(lambda: disttune.ops.linear(x, torch.ones(2, 4)).tolist()) == [[[4, 4]]] * 2
+    assert rank_pool.run(lambda: torch.ops.aten.sum(add(x, 1)).item()) == [8] * 2
+    assert rank_pool.run(lambda: torch.backends.cudnn.benchmark) == [False] * 2
+
+
 @on_both
 def test_a_failure_is_raised_while_the_others_wait_and_the_next_run_works(rank_pool, kind):
     def fail_before_the_block():
