@@ -247,7 +247,8 @@ def made_with(act, log):
     def op(x, *, tactic):
         nonlocal calls
         calls += 1
-        spend(tactic, log)
+        spend(tactic)
+        log.append(tactic)
         return leaky(x, 0.5) if tactic == "fast" else act(x) if callable(act) else leaky(x, act)
 
     return op
@@ -255,7 +256,8 @@ def made_with(act, log):
 
 def wrapped_with(slope, log):
     def op(x, *, tactic):
-        spend(tactic, log)
+        spend(tactic)
+        log.append(tactic)
         return x
 
     @functools.wraps(op)
