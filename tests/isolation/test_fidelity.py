@@ -49,10 +49,13 @@ def test_torch_ops_and_backends_can_be_referred_to():
     assert in_worker(lambda: repr(triple)) == repr(triple)
 
 
+# torch 2.11 keeps the ops of a collected library in torch.ops, where they break later compilations.
+LIBRARY = torch.library.Library("only_here", "DEF")
+
+
 def test_an_op_that_only_this_process_has_runs_here_with_a_warning(caplog):
-    library = torch.library.Library("only_here", "DEF")
-    library.define("twice(Tensor x) -> Tensor")
-    library.impl("twice", lambda x: 2 * x, "CPU")
+    LIBRARY.define("twice(Tensor x) -> Tensor")
+    LIBRARY.impl("twice", lambda x: 2 * x, "CPU")
 
     def kernel(name):
         getattr(torch.ops.only_here, name)(torch.ones(1))

@@ -320,11 +320,14 @@ def test_an_entry_keeps_its_evidence(path):
     assert [(f["tactic"], f["message"]) for f in found["failures"]] == [("bad", "bad is out of shared memory")]
 
 
+# torch 2.11 keeps the ops of a collected library in torch.ops, where they break later compilations.
+LIBRARY = torch.library.Library("disttune_choosing", "DEF")
+
+
 def test_an_op_inside_a_torch_custom_op_is_tuned():
     runner, config = Scripted(), by_rows()
-    library = torch.library.Library("disttune_choosing", "DEF")
-    library.define("bump(Tensor x) -> Tensor")
-    library.impl("bump", lambda x: runner([x], tactic=pick(runner, [x], config)), "CPU")
+    LIBRARY.define("bump(Tensor x) -> Tensor")
+    LIBRARY.impl("bump", lambda x: runner([x], tactic=pick(runner, [x], config)), "CPU")
     with autotune():
         assert torch.equal(torch.ops.disttune_choosing.bump(rows(3)), rows(3) + 1)
     runner.launches.clear()

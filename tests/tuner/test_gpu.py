@@ -196,15 +196,18 @@ def test_a_missing_write_is_caught_where_the_buffer_held_the_right_values(dtype)
     assert failures() == {"fast": "VerificationError"} and torch.equal(out.float(), x.float())
 
 
+# torch 2.11 keeps the ops of a collected library in torch.ops, where they break later compilations.
+LIBRARY = torch.library.Library("disttune_recycling", "DEF")
+
+
 def test_a_missing_write_is_caught_in_memory_that_a_custom_op_recycles():
     def bump(x, count):
         out = torch.empty_like(x)
         torch.add(x[:count], 1, out=out[:count])
         return out
 
-    library = torch.library.Library("disttune_recycling", "DEF")
-    library.define("bump(Tensor x, int count) -> Tensor")
-    library.impl("bump", bump, "CUDA")
+    LIBRARY.define("bump(Tensor x, int count) -> Tensor")
+    LIBRARY.impl("bump", bump, "CUDA")
     op = torch.ops.disttune_recycling.bump
     assert duel(lambda x: op(x, 64), lambda x: op(x, 63), [torch.randn(64, 1024, device="cuda")]) == -1
     assert failures() == {"fast": "VerificationError"}
