@@ -21,14 +21,17 @@ from disttune.cache import read_cache
 JOBS = Path(__file__).with_name("jobs")
 
 
-def run(*arguments: object, **variables: object) -> tuple[float, float, str]:
-    """The first step and the first two, and the first step's results. They are rank 0's, as only it prints."""
+def run(*arguments: object, **variables: object) -> tuple[float, float, set[str]]:
+    """The first step and the first two, each on the slowest rank, and the first step's results."""
     env = os.environ | {name: str(value) for name, value in variables.items()}
     done = subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=900)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    (results, first), (_, second), *_ = re.findall(r"step \d: ([^,]*), ([\d.]+) s", done.stdout)
-    return float(first), float(first) + float(second), results
+    steps = re.findall(r"step (\d): ([^,]*), ([\d.]+) s", done.stdout)
+    first, second = (sorted(float(seconds) for step, _, seconds in steps if step == number) for number in "01")
+    # The rank that ends its first step last has the least left of the second.
+    both = max(map(sum, zip(first, reversed(second), strict=True)))
+    return first[-1], both, {results for step, results, _ in steps if step == "0"}
 
 
 def compiled_in(folder: Path) -> int:
@@ -41,7 +44,8 @@ def tune(job: Path, folder: Path, ranks: int, runs: int) -> Path:
     for number in range(runs):
         place = folder / f"{ranks}-{number}"
         place.mkdir()
-        options = "--quiet", "-n", ranks, "--cache", place / "cache.json", "--kernels", place / "kernels"
+        files = "--cache", place / "cache.json", "--kernels", place / "kernels"
+        options = "--quiet", "--all-output", "-n", ranks, *files
         timings.append(run("-m", "disttune", "tune", *options, job, TRITON_CACHE_DIR=place / "triton"))
     first, both, results = zip(*timings, strict=True)
     evidence = [entry.evidence for entry in read_cache(place / "cache.json")]
@@ -50,7 +54,7 @@ def tune(job: Path, folder: Path, ranks: int, runs: int) -> Path:
         f"{statistics.median(both):.1f} s ({min(both):.1f} to {max(both):.1f}); {compiled_in(place / 'triton')} "
         f"compiled, {sum(each.verified for each in evidence)} of {len(evidence)} picks verified, "
         f"{sum(failure.is_rejection for each in evidence for failure in each.failures)} rejected; "
-        f"results {' or '.join(set(results))}"
+        f"results {' or '.join(set().union(*results))}"
     )
     return place
 
@@ -62,7 +66,7 @@ def serve(job: Path, place: Path, runs: int) -> None:
     megabytes = sum(path.stat().st_size for path in moved.glob("*/*")) / 1e6
     print(
         f"{job.stem}, shipped: first step {statistics.median(first):.2f} s; {compiled_in(empty)} compiled, "
-        f"{compiled_in(moved)} shipped in {megabytes:.1f} MB; results {' or '.join(set(results))}"
+        f"{compiled_in(moved)} shipped in {megabytes:.1f} MB; results {' or '.join(set().union(*results))}"
     )
 
 
@@ -74,7 +78,7 @@ def measure(job: Path, folder: Path, options: argparse.Namespace) -> None:
         command = [sys.executable, JOBS / "steady.py", job, place / "cache.json", *baseline]
         subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": str(place / "triton")}, check=True, timeout=900)
     if options.plain:
-        first, _, results = run(job, TRITON_CACHE_DIR=folder / "plain")
+        first, _, (results,) = run(job, TRITON_CACHE_DIR=folder / "plain")
         print(f"{job.stem}, plain python: first step {first:.1f} s; results {results}")
 
 
