@@ -25,8 +25,11 @@ GROUPS := test-commands test-pool test-untimed test-core test-compiling test-tri
 
 .PHONY: test lint $(GROUPS) test-mpi demo venv clean
 
+# The groups share the cores, so an OpenMP thread that spins holds up the one that it waits for.
+test: export OMP_WAIT_POLICY := passive
 # Each group waits for part of its time, so four keep two cores busy.
-test: $(INSTALLED) $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
+test: $(INSTALLED)
+	$(MAKE) --no-print-directory --jobs=3 $(OLDEST_TRITON) $(FLASHINFER) $(MOE_ENGINES)
 	$(MAKE) --no-print-directory --jobs=4 --output-sync=target $(GROUPS) lint test-mpi
 
 lint: $(INSTALLED)
